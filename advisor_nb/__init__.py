@@ -1,0 +1,1 @@
+"""Roofline and offload analysis of notebook cells and programs."""

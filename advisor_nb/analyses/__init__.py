@@ -1,0 +1,1 @@
+"""One module per analysis: a target and options in, a Dataset out."""

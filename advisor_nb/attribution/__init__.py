@@ -1,0 +1,1 @@
+"""From a Recording to the result Dataset, as a pure function."""

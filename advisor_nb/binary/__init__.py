@@ -1,0 +1,1 @@
+"""Bytes in, facts out: functions, blocks, loops, costs and source lines."""

@@ -1,0 +1,1 @@
+"""Measured CPU roofs, and descriptions of offload devices."""

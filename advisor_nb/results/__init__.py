@@ -1,0 +1,1 @@
+"""The result Dataset: its schema, its accessor and its files."""

@@ -1,0 +1,1 @@
+"""Charts and tables. They read only the Dataset."""
