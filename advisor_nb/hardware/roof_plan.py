@@ -55,14 +55,16 @@ ARITHMETIC = tuple(
 )
 ROOFS = (*LEVELS, *(arithmetic.name for arithmetic in ARITHMETIC))
 
+# Several arrays at once keep more misses in flight, which is what limits one core beyond its L2.
 CACHE_MIXES = {
     "load": Mix((0,), ()),
     "copy": Mix((0,), (1,)),
     "update": Mix((0,), (0,)),
+    "update of two": Mix((0, 1), (0, 1)),
+    "update of four": Mix((0, 1, 2, 3), (0, 1, 2, 3)),
     "axpy": Mix((0, 1), (1,)),
     "triad": Mix((0, 1), (2,)),
 }
-# Several arrays at once keep more misses in flight, which is what limits one core's DRAM bandwidth.
 DRAM_MIXES = {
     "load of four": Mix((0, 1, 2, 3), ()),
     "update": Mix((0,), (0,)),

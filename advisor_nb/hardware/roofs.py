@@ -155,6 +155,7 @@ def _measure_in_child(progress: Progress) -> Measurement:
                     complaints.append(line.strip())
         except BaseException:
             child.kill()
+            child.wait()
             raise
     if result is None:
         raise CollectionError(f"The roofs could not be measured: {_cause(child.returncode, complaints)}")
