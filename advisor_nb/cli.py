@@ -99,6 +99,8 @@ def _analysis(analysis: Analysis, words: Sequence[str]) -> None:
         parser.error(f"{request.earlier} is not a saved result (.nc). A program goes after --")
     if request.output is not None:
         _check_writable(request.output)
+    if request.command and sys.platform == "linux":
+        _undo_locale_coercion()
     target = load(request.earlier) if request.earlier else request.command
     preload = ["advisor_nb.views.terminal", "advisor_nb.hardware.roofs"]
     if request.output is not None:
@@ -114,6 +116,14 @@ def _analysis(analysis: Analysis, words: Sequence[str]) -> None:
         terminal.show(outcome.result, sys.stdout if request.earlier else sys.stderr)
     if outcome.failure is not None:
         raise outcome.failure
+
+
+def _undo_locale_coercion() -> None:
+    """In the C locale Python sets LC_CTYPE for itself, which would change how the program reads text."""
+    os.environ.pop("LC_CTYPE", None)
+    for setting in Path("/proc/self/environ").read_bytes().split(b"\0"):
+        if setting.startswith(b"LC_CTYPE="):
+            os.environ["LC_CTYPE"] = os.fsdecode(setting.partition(b"=")[2])
 
 
 def _check_writable(path: str) -> None:

@@ -46,6 +46,13 @@ def test_input_and_output_pass_through_and_tables_go_to_stderr(errand):
     assert "roof_value" in advisor_nb.load("é.nc")
 
 
+@pytest.mark.parametrize("locale", [{}, {"LC_CTYPE": "C"}])
+def test_the_programs_environment_is_the_callers(locale):
+    given = {"ADVISOR_NB_CACHE": os.environ["ADVISOR_NB_CACHE"], **locale}
+    done = command("survey", "--env", "A=1", "--", "/usr/bin/env", env=given)
+    assert dict(line.split("=", 1) for line in done.stdout.splitlines()) == given | {"A": "1"}
+
+
 def test_without_an_output_no_file_is_written():
     done = command("survey", "--lang", "c", "--cflags", "-O1", "--", PROGRAMS / "errand.c", "say", "hello")
     assert (done.returncode, done.stdout) == (0, "hello\n")

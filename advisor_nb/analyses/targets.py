@@ -23,7 +23,7 @@ from advisor_nb.options import Options
 if TYPE_CHECKING:
     import xarray as xr
 
-    from advisor_nb.collect.recording import Recording
+    from advisor_nb.recording import Recording
 
     Target = Sequence[str | os.PathLike[str] | float] | Callable[[], object] | xr.Dataset
 
