@@ -1,1 +1,58 @@
-"""All that depends on the instruction set."""
+"""All that depends on the instruction set. The rest of the package uses only these names."""
+
+from advisor_nb.binary.isa.x86.cost import cost_of
+from advisor_nb.binary.isa.x86.dataflow import find_strides
+from advisor_nb.binary.isa.x86.decode import (
+    ELF_MACHINE,
+    Decoded,
+    constants,
+    decode,
+    is_padding,
+    jump_targets,
+    linkage_slot,
+)
+from advisor_nb.binary.isa.x86.door import (
+    JUMP_SIZE,
+    KNOCK_SIGNAL,
+    Door,
+    build_door,
+    entry_stubs,
+    jumps,
+)
+from advisor_nb.binary.isa.x86.thread import (
+    FRAME_POINTER,
+    SAMPLED_REGISTERS,
+    SIGNAL_RETURN_CODE,
+    STACK_POINTER,
+    SYSTEM_CALL_CODE,
+    Registers,
+    SystemCall,
+)
+from advisor_nb.binary.isa.x86.translate import dispatch_stub, translate
+
+__all__ = [
+    "ELF_MACHINE",
+    "FRAME_POINTER",
+    "JUMP_SIZE",
+    "KNOCK_SIGNAL",
+    "SAMPLED_REGISTERS",
+    "SIGNAL_RETURN_CODE",
+    "STACK_POINTER",
+    "SYSTEM_CALL_CODE",
+    "Decoded",
+    "Door",
+    "Registers",
+    "SystemCall",
+    "build_door",
+    "constants",
+    "cost_of",
+    "decode",
+    "dispatch_stub",
+    "entry_stubs",
+    "find_strides",
+    "is_padding",
+    "jump_targets",
+    "jumps",
+    "linkage_slot",
+    "translate",
+]

@@ -1,0 +1,212 @@
+"""Which source loop each machine loop implements, and which instructions belong to it.
+
+A compiler makes several versions of one loop (peel, vector body, remainder), and often leaves the last
+iterations as straight-line code. All of them carry the same source positions, and that joins them.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from advisor_nb.attribution.statements import Position, SourceFile, Statement
+from advisor_nb.binary.code import Exit, Place
+from advisor_nb.recording import CountedCode
+
+Chain = tuple[Place, ...]
+Sources = Callable[[str], SourceFile | None]
+
+
+@dataclass(eq=False)
+class SourceLoop:
+    """One source loop in one place that its function was inlined to."""
+
+    calls: Chain
+    """The inlined calls that lead to its function."""
+    place: Place | None
+    """None without debug information."""
+    statement: Statement | None
+    nesting: int
+    """How many loops around it have the same line and no statement, as in a two-dimensional array statement."""
+    address: int
+    parent: SourceLoop | None = None
+    versions: list[int] = field(default_factory=list)
+    """Its machine loops."""
+    members: list[int] = field(default_factory=list)
+    """Its instructions, without those of nested loops."""
+
+    @property
+    def ancestry(self) -> list[SourceLoop]:
+        return [*(self.parent.ancestry if self.parent else ()), self]
+
+    def position_of(self, chain: Chain) -> Position | None:
+        """Where an instruction stands in this loop's function, if it is in this very instance."""
+        depth = len(self.calls)
+        if self.place is None or len(chain) <= depth or chain[:depth] != self.calls:
+            return None
+        return _position(chain[depth]) if chain[depth].file == self.place.file else None
+
+    def is_control(self, chain: Chain) -> bool:
+        position = self.position_of(chain)
+        if position is None or self.place is None:
+            return False
+        return self.statement.is_controlled_at(position) if self.statement else position[0] == self.place.line
+
+
+def _position(place: Place) -> Position:
+    return place.line, place.column
+
+
+class LoopNest:
+    """The source loops of one function."""
+
+    def __init__(self, code: CountedCode, chains: list[Chain], sources: Sources) -> None:
+        self.code, self.chains, self.sources = code, chains, sources
+        self.innermost: dict[int, int] = {}
+        """For each block in a machine loop, the innermost."""
+        for number, loop in enumerate(code.loops):
+            self.innermost.update(dict.fromkeys(loop.blocks, number))
+        self.own_blocks: list[list[int]] = [[] for _ in code.loops]
+        for block, number in sorted(self.innermost.items()):
+            self.own_blocks[number].append(block)
+        self.of_machine_loop: list[SourceLoop] = []
+        self._identify()
+        self.loops = [loop for loop in dict.fromkeys(self.of_machine_loop) if self._ran(loop)]
+        self.owners = self._assign()
+
+    def instructions(self, blocks: Iterable[int]) -> list[int]:
+        all_blocks = self.code.function.blocks
+        return [i for number in blocks for i in range(all_blocks[number].first, all_blocks[number].last + 1)]
+
+    def passes(self, machine_loop: int) -> int:
+        header = self.code.function.blocks[self.code.loops[machine_loop].header]
+        return int(self.code.counts.executions[header.first])
+
+    def _ran(self, loop: SourceLoop) -> bool:
+        return any(self.passes(version) for version in loop.versions)
+
+    def _branches(self, number: int) -> list[Chain]:
+        """Of the branches that leave a machine loop or go round it."""
+        code, loop = self.code, self.code.loops[number]
+        deciding = [
+            code.function.blocks[block]
+            for block in self.own_blocks[number]
+            if loop.header in code.edges[block] or not loop.blocks.issuperset(code.edges[block])
+        ]
+        deciding = [block for block in deciding if block.exit in (Exit.BRANCH, Exit.JUMP)] or deciding
+        return [chain for block in deciding if (chain := self.chains[block.last]) and chain[-1].line]
+
+    def _by_control(self, number: int, taken: set[tuple[Chain, Statement]]) -> tuple[Chain, Statement] | None:
+        """The statement whose test one of the machine loop's branches is, with a chain that ends there."""
+        hits = []
+        for chain in self._branches(number):
+            for depth in reversed(range(len(chain))):
+                source, position = self.sources(chain[depth].file), _position(chain[depth])
+                around = source.around(position) if source else []
+                hits += [(chain[: depth + 1], s) for s in around if s.is_controlled_at(position)]
+                if around:
+                    break
+        fresh = [hit for hit in hits if (hit[0][:-1], hit[1]) not in taken]
+        # Without columns, all loops on a line match: the innermost that no nested machine loop has taken.
+        return min(
+            fresh or hits, key=lambda hit: (len(hit[0]), hit[1].start[0], -hit[1].start[1]), default=None
+        )
+
+    def _by_body(self, number: int, around: list[SourceLoop]) -> tuple[Chain, Statement] | None:
+        """The innermost statement that holds nearly all of a machine loop."""
+        chains = [
+            c
+            for i in self.instructions(self.code.loops[number].blocks)
+            if (c := self.chains[i]) and c[-1].line
+        ]
+        votes: Counter[tuple[Chain, Statement]] = Counter()
+        examples = {}
+        for chain, count in Counter(chains).items():
+            for depth, place in enumerate(chain):
+                source = self.sources(place.file)
+                for statement in source.around(_position(place)) if source else ():
+                    if not (
+                        source and source.is_array_statement(place.line) and not self._has_children(number)
+                    ):
+                        votes[chain[:depth], statement] += count
+                        examples[chain[:depth], statement] = chain[: depth + 1]
+        held = [key for key, count in votes.items() if count >= 0.7 * len(chains)]
+        best = max(held, key=lambda key: (len(key[0]), key[1].start), default=None)
+        if best is None or any(
+            (loop.calls, loop.statement) == best and not best[1].has_directive for loop in around
+        ):
+            return None
+        return examples[best], best[1]
+
+    def _has_children(self, number: int) -> bool:
+        return len(self.own_blocks[number]) < len(self.code.loops[number].blocks)
+
+    def _identify(self) -> None:
+        loops = self.code.loops
+        controlled: dict[int, tuple[Chain, Statement] | None] = {}
+        taken: list[set[tuple[Chain, Statement]]] = [set() for _ in loops]
+        for number in reversed(range(len(loops))):
+            controlled[number] = hit = self._by_control(number, taken[number])
+            if (parent := loops[number].parent) is not None:
+                taken[parent] |= taken[number] | ({(hit[0][:-1], hit[1])} if hit else set())
+
+        known: dict[object, SourceLoop] = {}
+        for number, loop in enumerate(loops):
+            outer = None if loop.parent is None else self.of_machine_loop[loop.parent]
+            around = outer.ancestry if outer else []
+            address = self.code.function.addresses[self.code.function.blocks[loop.header].first]
+            if hit := controlled[number] or self._by_body(number, around):
+                (*calls, place), statement = hit
+                new = SourceLoop(
+                    tuple(calls), Place(place.function, place.file, *statement.start), statement, 0, address
+                )
+            else:
+                new = self._by_line(number, around, address)
+            source_loop = known.setdefault((new.calls, new.place, new.nesting) if new.place else address, new)
+            source_loop.versions.append(number)
+            self.of_machine_loop.append(source_loop)
+            if outer and source_loop not in around and len(around) >= len(source_loop.ancestry):
+                source_loop.parent = outer
+
+    def _by_line(self, number: int, around: list[SourceLoop], address: int) -> SourceLoop:
+        """With no statement to go by, a loop is at the first line that one of its branches has."""
+        chains = self._branches(number)
+        if not chains:
+            return SourceLoop((), None, None, 0, address)
+        depth = 0
+        while all(len(chain) > depth + 1 and chain[depth] == chains[0][depth] for chain in chains):
+            depth += 1
+        first = min((chain[depth] for chain in chains), key=lambda place: place.line)
+        calls, place = chains[0][:depth], Place(first.function, first.file, first.line, 0)
+        nesting = sum((loop.calls, loop.place) == (calls, place) for loop in around)
+        return SourceLoop(calls, place, None, nesting, address)
+
+    def _assign(self) -> list[SourceLoop | None]:
+        """The innermost source loop of each instruction."""
+        ran = set(self.loops)
+        owners: list[SourceLoop | None] = [None] * len(self.chains)
+        claims: dict[Chain, SourceLoop] = {}
+        for number, loop in enumerate(self.of_machine_loop):
+            for index in self.instructions(self.own_blocks[number]):
+                owners[index] = next((outer for outer in reversed(loop.ancestry) if outer in ran), None)
+                position = loop.position_of(self.chains[index])
+                if loop in ran and position and loop.place and _may_hold(loop, position):
+                    key = self.chains[index][: len(loop.calls) + 1]
+                    if key not in claims or claims[key] in loop.ancestry:
+                        claims[key] = loop
+        for index, chain in enumerate(self.chains) if claims else ():
+            for depth in range(len(chain), 0, -1):
+                claimant, owner = claims.get(chain[:depth]), owners[index]
+                if claimant and (owner is None or owner in claimant.ancestry):
+                    owners[index] = claimant
+                    break
+        for index, owner in enumerate(owners):
+            if owner:
+                owner.members.append(index)
+        return owners
+
+
+def _may_hold(loop: SourceLoop, position: Position) -> bool:
+    assert loop.place is not None
+    return loop.statement.holds(position) if loop.statement else position[0] >= loop.place.line

@@ -1,0 +1,144 @@
+"""Where the flags are free to change, and how a loop's registers advance."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from iced_x86 import Instruction, Mnemonic, OpKind, Register, RegisterExt, RflagsBits
+
+from advisor_nb.binary.code import Exit, Induction, Loop, Strides
+from advisor_nb.binary.isa.x86.assembler import Enumerated
+from advisor_nb.binary.isa.x86.cost import INFO, WRITES
+from advisor_nb.binary.isa.x86.decode import Decoded
+
+_BITS: Enumerated = RflagsBits
+INCREMENT_FLAGS: int = _BITS.OF | _BITS.SF | _BITS.ZF | _BITS.AF | _BITS.PF
+ALL_FLAGS: int = INCREMENT_FLAGS | _BITS.CF
+
+_SHIFTS = {getattr(Mnemonic, name) for name in ["SHL", "SAL", "SHR", "SAR", "ROL", "ROR", "RCL", "RCR", "SHLD", "SHRD"]}
+_IMMEDIATES = {OpKind.IMMEDIATE8TO64, OpKind.IMMEDIATE32TO64, OpKind.IMMEDIATE8TO32, OpKind.IMMEDIATE32}
+_LARGEST_STEP = {64: 1 << 20, 32: 256}
+"""Small enough that the sum of steps cannot wrap around unnoticed."""
+
+
+def flags_are_dead(decoded: Decoded, index: int, flags: int) -> bool:
+    """Whether no path from just before this instruction reads these flags before it writes them."""
+    function = decoded.function
+    pending, seen = [(index, flags)], set()
+    while pending:
+        index, flags = pending.pop()
+        number = function.block_of[index]
+        block = function.blocks[number]
+        for position in range(index, block.last + 1):
+            instruction = decoded.instructions[position]
+            if instruction.mnemonic == Mnemonic.SYSCALL:  # it only saves and restores them
+                continue
+            if instruction.rflags_read & flags:  # type: ignore[operator]
+                return False
+            if (written := instruction.rflags_modified) and _always_writes(instruction):
+                flags &= ~written  # type: ignore[operator]
+                if not flags:
+                    break
+        if not flags or block.exit is Exit.TRAP:
+            continue
+        if block.exit in (Exit.CALL, Exit.RETURN):
+            if decoded.hand_written or flags & _BITS.CF:
+                return False
+            continue
+        successors = function.successors[number]
+        if len(successors) < (2 if block.exit is Exit.BRANCH else 1):
+            return False
+        for successor in successors:
+            if (successor, flags) not in seen:
+                seen.add((successor, flags))
+                pending.append((function.blocks[successor].first, flags))
+    return True
+
+
+def _always_writes(instruction: Instruction) -> bool:
+    """A shift by a register and a repeated comparison leave the flags alone when their count is 0."""
+    if instruction.mnemonic in _SHIFTS:
+        return instruction.op_kind(instruction.op_count - 1) != OpKind.REGISTER
+    return not instruction.is_string_instruction
+
+
+def _inductions(decoded: Decoded, loop: Loop) -> tuple[list[Induction], dict[Enumerated, list[int]]]:
+    """The loop's induction registers, and the instructions that write each register."""
+    function = decoded.function
+    writes: dict[Enumerated, list[int]] = defaultdict(list)
+    for number in sorted(loop.blocks):
+        for index in range(function.blocks[number].first, function.blocks[number].last + 1):
+            for used in INFO.info(decoded.instructions[index]).used_registers():
+                if used.access in WRITES and RegisterExt.is_gpr(used.register):
+                    writes[RegisterExt.full_register(used.register)].append(index)
+    found = []
+    for register, indices in writes.items():
+        steps = [_step(decoded.instructions[index]) for index in indices]
+        if all(steps) and sum(steps) and function.block_of[indices[0]] == function.block_of[indices[-1]]:
+            sizes = {RegisterExt.size(decoded.instructions[index].op0_register) for index in indices}
+            if sizes in ({4}, {8}) and register != Register.RSP:
+                found.append(Induction(register, 8 * sizes.pop(), sum(steps), indices[-1]))
+    return found, dict(writes)
+
+
+def find_induction(decoded: Decoded, loop: Loop) -> Induction | None:
+    """The register best fit to count a loop, if control leaves the loop only by its own branches."""
+    if any(decoded.function.blocks[n].exit not in (Exit.FALL, Exit.JUMP, Exit.BRANCH) for n in loop.blocks):
+        return None
+    usable = (
+        induction
+        for induction in _inductions(decoded, loop)[0]
+        if abs(induction.step) <= _LARGEST_STEP[induction.bits]
+        and (induction.bits == 64 or _ends_loop(decoded, loop, induction.register))
+    )
+    return max(usable, key=lambda induction: (induction.bits, -abs(induction.step)), default=None)
+
+
+def find_strides(decoded: Decoded, loop: Loop) -> Strides:
+    inductions, written = _inductions(decoded, loop)
+    steps = {induction.register: induction.step for induction in inductions}
+    accesses, addressing = {}, set()
+    for number in loop.blocks:
+        for index in range(decoded.function.blocks[number].first, decoded.function.blocks[number].last + 1):
+            for access in INFO.info(decoded.instructions[index]).used_memory():
+                terms = ((access.base, 1), (access.index, access.scale))
+                if not access.vsib_size and all(r in steps or r not in written for r, _ in terms):
+                    accesses[index] = sum(steps.get(r, 0) * scale for r, scale in terms)  # type: ignore[call-overload]
+                    addressing.update(r for r, _ in terms)
+    counters = [step for register, step in steps.items() if register not in addressing]
+    return Strides(accesses, counters, frozenset(index for register in steps for index in written[register]))
+
+
+def _step(instruction: Instruction) -> int:
+    """The constant that the instruction adds to its first operand, a register, or 0."""
+    mnemonic = instruction.mnemonic
+    if instruction.op_count == 0 or instruction.op0_kind != OpKind.REGISTER:
+        return 0
+    if mnemonic in (Mnemonic.INC, Mnemonic.DEC):
+        return 1 if mnemonic == Mnemonic.INC else -1
+    if mnemonic in (Mnemonic.ADD, Mnemonic.SUB) and instruction.op1_kind in _IMMEDIATES:
+        return _signed32(instruction.immediate(1)) * (1 if mnemonic == Mnemonic.ADD else -1)
+    if (
+        mnemonic == Mnemonic.LEA
+        and instruction.memory_index == Register.NONE
+        and instruction.memory_base == RegisterExt.full_register(instruction.op0_register)
+    ):
+        return _signed32(instruction.memory_displacement)
+    return 0
+
+
+def _signed32(value: int) -> int:
+    return (value + 2**31) % 2**32 - 2**31
+
+
+def _ends_loop(decoded: Decoded, loop: Loop, register: Enumerated) -> bool:
+    """Whether an exit tests the register, so that it cannot go round all its 32 bits."""
+    for number in loop.blocks:
+        block = decoded.function.blocks[number]
+        if block.exit is Exit.BRANCH and not loop.blocks.issuperset(decoded.function.successors[number]):
+            for test in reversed(decoded.instructions[block.first : block.last]):
+                if test.rflags_modified:
+                    if register in map(RegisterExt.full_register, (test.op0_register, test.op1_register)):
+                        return True
+                    break
+    return False
