@@ -74,8 +74,8 @@ def test_the_summary_leads_with_the_estimate_and_says_what_it_is():
 
 def test_doubtful_figures_are_marked_and_explained():
     shown = terminal.as_text(solver(), width=160)
-    assert "!100 ms" in row_of("fread", shown)
-    assert {"~10.0", "*600"} <= set(row_of("loop in main at heat.c:70", shown).split())
+    assert "! 100 ms" in row_of("fread", shown)
+    assert all(cell in row_of("loop in main at heat.c:70", shown) for cell in ("~ 10.0 ms", "* 600 M"))
     assert not set("~!*") & set(row_of(RELAX, shown))
     assert [line[0] for line in shown.splitlines()[-3:]] == ["~", "!", "*"]
 
@@ -160,6 +160,8 @@ def test_a_result_displays_as_html_image_and_text(shell, make):
         lambda ds: ds[["self_time"]],
         lambda ds: ds.where(ds["self_time"] > 0.2),
         lambda ds: ds.sel(precision="double"),
+        lambda ds: ds.sel(precision=["double"]),
+        lambda ds: ds.drop_vars("samples"),
     ],
 )
 def test_any_other_dataset_displays_as_xarray_would(shell, change):
@@ -168,6 +170,11 @@ def test_any_other_dataset_displays_as_xarray_would(shell, change):
     assert formats["text/plain"] == repr(ds)
     assert "xr-wrap" in formats["text/html"]
     assert "image/png" not in formats
+
+
+def test_a_result_without_compute_roofs_keeps_its_tables(shell):
+    formats = shell.formats(solver(with_roofs=True).sel(roof=["L1", "DRAM"]))
+    assert RELAX in formats["text/html"]
 
 
 def test_unregistering_restores_the_users_own_formatter():

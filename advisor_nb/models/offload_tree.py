@@ -109,24 +109,30 @@ def _homes(contexts: Contexts) -> dict[int, dict[int, float]]:
         if parent >= 0:
             under_program[context] = under_program[parent] or bool(contexts.is_program[parent])
             roots[context] = roots[parent]
-        if under_program[context]:
+        if under_program[context] and contexts.total_instructions[context] > 0:
             called_by_program[regions[context]].append(context)
 
+    # A thread either helps or is helped, so that no home moves.
+    helpers: set[int] = set()
+    helped: set[int] = set()
     homes: dict[int, dict[int, float]] = {}
-    settled: set[int] = set()  # roots that hold a home, and so must stay where they are
     helping = [False] * len(parents)
     for context, parent in enumerate(parents):
         helping[context] = parent >= 0 and helping[parent]
-        if helping[context] or under_program[context] or contexts.is_system[context]:
+        if (
+            helping[context]
+            or under_program[context]
+            or contexts.is_system[context]
+            or roots[context] in helped
+        ):
             continue
         twins = [c for c in called_by_program[regions[context]] if roots[c] != roots[context]]
-        twins = [c for c in twins if contexts.total_instructions[c] > 0]
-        moved = {roots[c] for c in homes}
-        if roots[context] not in settled and (twins := [c for c in twins if roots[c] not in moved]):
+        if twins := [c for c in twins if roots[c] not in helpers]:
             work = contexts.total_instructions[twins]
             homes[context] = dict(zip(twins, (work / work.sum()).tolist(), strict=True))
             helping[context] = True
-            settled.update(roots[c] for c in twins)
+            helpers.add(roots[context])
+            helped.update(roots[c] for c in twins)
     return homes
 
 

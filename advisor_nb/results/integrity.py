@@ -10,7 +10,10 @@ import xarray as xr
 
 from advisor_nb.results import schema
 
-_REGION_VARIABLES = ("elapsed", "flop", "name", "origin", "self_time", "total_time", "context_region")
+_OF_EVERY_RUN = [
+    name for name, spec in schema.VARIABLES.items() if spec.dims in ((), ("region",), ("context",))
+]
+_SIZES = {"precision": 4, "operation": 7}
 _POINTERS = ("parent", "context_region", "version_region", "block_region", "line_region")
 
 
@@ -30,7 +33,7 @@ def is_whole(ds: xr.Dataset) -> bool:
             return False
     if is_roofs_only(ds):
         return True
-    if not all(name in ds for name in _REGION_VARIABLES):
+    if not all(name in ds for name in _OF_EVERY_RUN) or any(ds.sizes.get(d) != n for d, n in _SIZES.items()):
         return False
     in_order = all(np.array_equal(ds[dim].values, np.arange(ds.sizes[dim])) for dim in ("region", "context"))
     return in_order and all((ds[name].values < ds.sizes["region"]).all() for name in _POINTERS if name in ds)

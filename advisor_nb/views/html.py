@@ -11,7 +11,7 @@ from html import escape
 import xarray as xr
 
 from advisor_nb.results import integrity
-from advisor_nb.views import bars, canvas, report, roofline, text
+from advisor_nb.views import bars, canvas, report, roofline, roofline_data, text
 
 _NOTEBOOK_ROWS = 12
 _PAGE_ROWS = 200
@@ -41,7 +41,7 @@ def chart_png(ds: xr.Dataset) -> str | None:
     """The chart that suits the result, in base64, or None if there is nothing to draw."""
     if "offloaded" in ds and ds["offloaded"].any():
         draw = bars.offload
-    elif "roof_value" in ds:
+    elif roofline_data.has_float_roofs(ds):
         draw = roofline.draw
     elif not integrity.is_roofs_only(ds) and (ds["self_time"] > 0).any():
         draw = bars.hotspots

@@ -40,11 +40,8 @@ class Column:
     @property
     def marked(self) -> list[str]:
         """Marks lead, so that digits and units stay aligned on the right."""
-        return (
-            [mark + cell for mark, cell in zip(self.marks, self.cells, strict=True)]
-            if self.marks
-            else self.cells
-        )
+        marks = self.marks or [""] * len(self.cells)
+        return [f"{mark} {cell}" if mark else cell for mark, cell in zip(marks, self.cells, strict=True)]
 
 
 @dataclass(frozen=True)

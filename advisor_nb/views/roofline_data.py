@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import xarray as xr
@@ -53,6 +53,15 @@ class Roofline:
     rate_limits: tuple[float, float]
 
 
+def has_float_roofs(ds: xr.Dataset) -> bool:
+    """Whether every default chart can be drawn: some roofs may be unmeasured, or sliced away."""
+    if "roof_value" not in ds or "roof_kind" not in ds or not ds.sizes["roof_threads"]:
+        return False
+    measured = ds[["roof_kind"]].isel(roof=(ds["roof_value"] > 0).all("roof_threads"))
+    families = {*measured["roof_kind"].values, *(name.split()[0] for name in measured["roof"].values)}
+    return families >= {"memory", "DP", "SP"}
+
+
 def select(
     ds: xr.Dataset, threads: int | str | None, precision: str | Sequence[str] | None, min_share: float
 ) -> Roofline:
@@ -65,12 +74,8 @@ def select(
     prefixes = [_ROOF_PREFIXES[name] for name in precisions or _used_precisions(drawn)]
 
     rates = ds["roof_value"].sel(roof_threads=thread_count).values / 1e9
-    roofs = [
-        (kind, Roof(str(ds["roof"].values[position]), float(rates[position])))
-        for position in np.argsort(-rates)
-        for kind in [ds["roof_kind"].values[position]]
-        if rates[position] > 0
-    ]
+    names, kinds = ds["roof"].values, ds["roof_kind"].values
+    roofs = [(kinds[i], Roof(str(names[i]), rates[i])) for i in np.argsort(-rates) if rates[i] > 0]
     memory = [roof for kind, roof in roofs if kind == "memory"]
     compute = [roof for kind, roof in roofs if kind == "compute" and roof.name.split()[0] in prefixes]
     if not memory or not compute:
@@ -79,7 +84,7 @@ def select(
     intensities = [dot.intensity for dot in dots if not dot.off_scale]
     left = min([compute[-1].rate / memory[0].rate / 2, *intensities]) / 2.5
     right = max([compute[0].rate / memory[-1].rate * 5, *intensities]) * 3
-    dots = [Dot(d.name, right, d.rate, d.share, d.doubtful, True) if d.off_scale else d for d in dots]
+    dots = [replace(dot, intensity=right) if dot.off_scale else dot for dot in dots]
     dot_rates = [dot.rate for dot in dots]
     bottom = min([memory[-1].rate * left * 2, compute[-1].rate / 2, *dot_rates]) / 2
     top = max([compute[0].rate, *dot_rates]) * 2
