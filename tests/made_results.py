@@ -147,7 +147,7 @@ def result(*roots, elapsed=None, with_roofs=False, **info):
         "vector_length": [1] * len(names),
         "context_region": regions,
         "context_parent": parents,
-        "context_share": instructions / by_region(instructions)[regions],
+        "context_share": instructions / np.maximum(by_region(instructions), 1)[regions],
         "context_entries": np.where(counted[regions], column("entries"), np.nan),
         "version_region": loops,
         "version_role": ["body"] * len(loops),

@@ -165,9 +165,9 @@ def test_a_result_without_regions_gains_nothing():
     assert (len(rows), speedup) == (0, 1)
 
 
-def test_unknown_iterations_come_from_the_machine_loops():
-    ds = result(function("main", loop("hot", trips=4000, flop=1e9, time=1)))
-    ds["iterations"][:] = np.nan
+def test_unknown_entries_and_iterations_come_from_the_machine_loops():
+    ds = result(function("main", loop("hot", trips=4000, entries=7, flop=1e9, time=1)))
+    ds["iterations"][:] = ds["context_entries"][:] = np.nan
     assert model(ds, [GPU])["device_threads"].max() == 4000
 
 
@@ -214,22 +214,35 @@ def test_a_busy_thread_that_stays_on_the_host_holds_the_program_back():
     assert speedup == pytest.approx(1, abs=0.01)
 
 
-def test_a_matrix_product_is_one_library_call_with_its_workers():
+@pytest.mark.parametrize("call_is_a_root", [True, False])
+@pytest.mark.parametrize("pool_is_a_root", [True, False])
+def test_a_matrix_product_is_one_library_call_with_its_workers(call_is_a_root, pool_is_a_root):
     def share():
         tiles = loop("tiles", trips=np.nan, entries=5e6, flop=1e11, time=1, **BLAS)
         return function("inner_thread", function("dgemm_kernel", tiles, entries=5000, **BLAS), **BLAS)
 
     matmul = function("array_matmul", function("cblas_dgemm", share(), **BLAS), **BLAS)
-    server = function("blas_thread_server", share(), time=0.3, intop=1e9, **BLAS)
+    waiting = loop("waiting", trips=1e8, time=0.3, intop=1e9, **BLAS)
+    work = function("exec_threads", share(), flop=100, **BLAS)
+    server = function("blas_thread_server", waiting, work, entries=0, **BLAS)
     rows, speedup = modelled(
-        function("eval", matmul, time=0.5, **PYTHON), function("start_thread", server, **LIBC), elapsed=1.5
+        matmul if call_is_a_root else function("eval", matmul, time=0.5, **PYTHON),
+        server if pool_is_a_root else function("start_thread", server, **LIBC),
+        elapsed=1.5,
     )
     assert chosen(rows) == {"array_matmul"}
     call = rows.loc["array_matmul"]
     assert [call.launches, call.host_time, call.kernel_time] == pytest.approx([1, 1, 0.1])
     assert call.bounded_by == "compute"
-    assert rows.why_not["blas_thread_server"] == "library code without floating-point work"
+    assert rows.why_not["exec_threads"] == "thread pool"
+    assert rows.why_not["waiting"] == "no floating-point work"
     assert speedup == pytest.approx(1.5 / 0.6, rel=1e-3)
+
+
+def test_an_inlined_function_is_not_taken_for_uncounted():
+    ds = solver()
+    ds["context_entries"][ds["kind"].values[ds["context_region"]] == "function"] = np.nan
+    assert model(ds, [GPU]).advisor.table("regions").set_index("name").why_not["relax"] == "not a loop"
 
 
 def test_many_tiny_library_calls_are_not_offloaded():

@@ -44,9 +44,10 @@ def row_of(name, shown):
         (text.number(0.04167), "0.0417"),
         (text.short_name(TEMPLATE, 44), "loop in ns::Grid::operator() at grid.h:7"),
         (text.short_name(TEMPLATE, 32), "loop in operator() at grid.h:7"),
+        (text.short_name(TEMPLATE, 24), "operator() at grid.h:7"),
         (text.short_name(TEMPLATE, 20), "loop at grid.h:7"),
         (text.short_name("std::operator<<<char>(std::ostream&)", 20), "std::operator<<"),
-        (text.short_name("dgemm_kernel_HASWELL", 12), "dgemm..SWELL"),
+        (text.short_name("dgemm_kernel_HASWELL", 12), "dgemm_k..ELL"),
     ],
 )
 def test_figures_and_names(shown, expected):
@@ -70,6 +71,14 @@ def test_the_summary_leads_with_the_estimate_and_says_what_it_is():
     assert "exit status 3" in shown[2]
     assert "optimistic bounds" in shown[3]
     assert shown[4] == "Warning: a doubt"
+
+
+def test_a_library_call_is_shown_with_the_function_that_does_its_work():
+    library = {"origin": "library"}
+    kernel = function("dgemm_kernel", flop=1e10, time=1, **library)
+    ds = result(function("vectorcall", function("pack", time=0.1, **library), kernel, **library))
+    shown = terminal.as_text(model(ds, [load_device("h100")]), width=80)
+    assert row_of("vectorcall", shown).split()[:2] == ["vectorcall", "dgemm_kernel"]
 
 
 def test_doubtful_figures_are_marked_and_explained():

@@ -69,8 +69,9 @@ def _contexts(ds: xr.Dataset) -> Contexts:
         region=region,
         is_program=(origin == "user") | (origin == "interpreter"),
         is_system=origin == "system",
+        starts_thread=(origin == "system") | ((origin == "library") & ~(ds["entries"].values[region] > 0)),
         share=_measured(ds["context_share"]),
-        entries=_measured(ds["context_entries"]),
+        entries=_entries(ds),
         self_time_s=_measured(ds["context_self_time"]),
         total_time_s=_measured(ds["context_total_time"]),
         total_elapsed_s=_measured(ds["context_total_elapsed"]),
@@ -117,6 +118,14 @@ def _needs_host(ds: xr.Dataset) -> Flags:
         ],
         dtype=bool,
     )
+
+
+def _entries(ds: xr.Dataset) -> Floats:
+    """By context. Where a loop's entries are not known, those of the machine loops that are its body."""
+    of_bodies = _measured(ds["version_entries"].where(ds["version_role"] == "body"))
+    by_region = np.bincount(ds["version_region"].values, of_bodies, ds.sizes["region"])
+    by_versions = by_region[ds["context_region"].values] * _measured(ds["context_share"])
+    return np.where(np.isnan(ds["context_entries"].values), by_versions, ds["context_entries"].values)
 
 
 def _iterations(ds: xr.Dataset) -> Floats:

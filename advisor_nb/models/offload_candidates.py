@@ -17,7 +17,6 @@ from numpy.typing import NDArray
 from advisor_nb.models.offload_time import Kernels
 from advisor_nb.models.offload_tree import Flags, Floats, Tree
 
-NOT_A_LOOP = "not a loop"
 UNSAMPLED = "too short to be sampled"
 
 _MAX_COLLAPSED = 3
@@ -74,12 +73,14 @@ def find_candidates(tree: Tree, regions: Regions) -> Candidates:
     for applies, reason in (
         (origin == "system", "system code"),
         (origin == "interpreter", "interpreter code"),
-        (~is_counted | (tree.calls == 0), "not counted"),
-        (is_user & ~is_loop, NOT_A_LOOP),
+        (~is_counted, "not counted"),
+        (is_user & ~is_loop, "not a loop"),
+        (tree.is_pool, "thread pool"),
         (uncounted_s > (1 - _NEARLY_ALL) * time_s, "calls code that was not counted"),
         (is_user & _calls_host(tree, regions), "calls system code"),
+        (tree.calls == 0, "call count unknown"),
         (is_user & (iterations == 0), "trip count unknown"),
-        (is_library & (operations < tree.calls), "library code without floating-point work"),
+        (is_library & (operations < tree.calls), "no floating-point work"),
         (is_library & (user_instructions > (1 - _NEARLY_ALL) * instructions), "library code that calls back"),
     ):
         ruled_out[applies & (ruled_out == "")] = reason

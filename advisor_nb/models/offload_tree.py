@@ -23,14 +23,16 @@ Flags = NDArray[np.bool_]
 class Contexts:
     """A result's call tree, parents first, with zero for what was not measured.
 
-    `is_program` marks user and interpreter code. `region_elapsed_s` is the total wall time of each
-    context's region, in which the overlap between threads counts once.
+    `is_program` marks user and interpreter code. `starts_thread` marks code that is a root only where a
+    thread begins or waits; any other root was called by the program. `region_elapsed_s` is the total wall
+    time of each context's region, in which the overlap between threads counts once.
     """
 
     parent: Indices
     region: Indices
     is_program: Flags
     is_system: Flags
+    starts_thread: Flags
     share: Floats
     entries: Floats
     self_time_s: Floats
@@ -42,7 +44,10 @@ class Contexts:
 
 @dataclass(frozen=True)
 class Tree:
-    """Parents come first. `calls` counts the entries that several threads make together as one."""
+    """Parents come first. `calls` counts the entries that several threads make together as one.
+
+    `is_pool` marks what is left of a worker's path once its work has moved to the call that it helped.
+    """
 
     parent: Indices
     region: Indices
@@ -50,6 +55,7 @@ class Tree:
     calls: Floats
     self_time_s: Floats
     wall_s: Floats
+    is_pool: Flags
 
     def subtree_sums(self, values: Floats) -> Floats:
         return _subtree_sums(self.parent, values)
@@ -86,17 +92,23 @@ def merge_threads(contexts: Contexts) -> Tree:
     without_overlap = np.minimum(_ratio(contexts.region_elapsed_s, summed_s), 1)
     wall_s = gather(contexts.total_elapsed_s * without_overlap)
 
-    # While only helpers work, the callers on the program's thread are still waiting for them.
-    is_home = np.zeros(len(nodes), bool)
-    is_home[[node for context in homes for node in weights[context]]] = True
-    waited_s = np.maximum(wall_s - gather(contexts.total_elapsed_s * ~helping), 0) * is_home
-    wall_s += _subtree_sums(parents, waited_s) - waited_s
+    dispatches = np.zeros(len(nodes) + 1)  # a root's parent, -1, lands in the spare slot
+    dispatches[[node for context in homes for node in weights[int(contexts.parent[context])]]] = 1
 
-    threads = np.maximum(_ratio(contexts.total_time_s, contexts.total_elapsed_s), 1)
-    together = np.maximum(contexts.entries / threads.round(), np.minimum(contexts.entries, 1))
+    # The threads of a parallel loop each enter it once. A threaded library is called by one of them.
+    threads = np.maximum(_ratio(contexts.total_time_s, contexts.total_elapsed_s).round(), 1)
+    together = contexts.entries / np.where(contexts.is_program, threads, 1)
     own_calls = gather(together * ~helping)
     calls = np.where(own_calls > 0, own_calls, gather(together))
-    return Tree(parents, regions, gather(contexts.share), calls, gather(contexts.self_time_s), wall_s)
+    return Tree(
+        parent=parents,
+        region=regions,
+        share=gather(contexts.share),
+        calls=np.where(calls > 0, np.maximum(calls, 1), 0),
+        self_time_s=gather(contexts.self_time_s),
+        wall_s=wall_s,
+        is_pool=_subtree_sums(parents, dispatches[:-1]) > 0,
+    )
 
 
 def _homes(contexts: Contexts) -> dict[int, dict[int, float]]:
@@ -109,6 +121,8 @@ def _homes(contexts: Contexts) -> dict[int, dict[int, float]]:
         if parent >= 0:
             under_program[context] = under_program[parent] or bool(contexts.is_program[parent])
             roots[context] = roots[parent]
+        else:
+            under_program[context] = not contexts.starts_thread[context]
         if under_program[context] and contexts.total_instructions[context] > 0:
             called_by_program[regions[context]].append(context)
 

@@ -12,7 +12,6 @@ import pandas as pd
 import xarray as xr
 
 from advisor_nb.errors import UsageError
-from advisor_nb.models.offload_candidates import NOT_A_LOOP
 from advisor_nb.models.offload_choice import INSIDE
 from advisor_nb.results import integrity, schema, tables
 from advisor_nb.views import text
@@ -197,7 +196,7 @@ class _Plan:
     def __init__(self, ds: xr.Dataset, regions: pd.DataFrame) -> None:
         self._device = text.printable(str(ds["device"].item()))
         self._speedup, self._elapsed_s = float(ds["program_speedup"]), float(ds["elapsed"])
-        self._regions = regions
+        self._ds, self._regions = ds, regions
         self._rows = tables.table(ds, "regions")
 
     def headline(self) -> str:
@@ -220,12 +219,13 @@ class _Plan:
         device_s = top["kernel_time"] + top["transfer_time"] + top["launch_time"]
         columns = [
             _words("Region", top["name"]),
+            _words("Mostly in", [text.short_name(name, 20) for name in self._workhorses(top)], 2),
             _column("Host", top["host_time"], text.seconds, 0, marks),
-            _column("Device", device_s, text.seconds, 2),
+            _column("Device", device_s, text.seconds),
             _column("Speed-up", top["speedup"], text.gain, 0, marks),
             _words("Bounded by", top["bounded_by"], 1),
-            _column("Launches", top["launches"], text.scaled, 3),
-            _column("Threads", top["device_threads"], text.scaled, 4),
+            _column("Launches", top["launches"].round(), text.scaled, 4),
+            _column("Threads", top["device_threads"].round(), text.scaled, 4),
             _column("Loops", top["collapsed_loops"], text.scaled, 5),
             _column(
                 "Total FLOP", top["total_flop"], text.scaled, 6, ["*" * f for f in top["total_estimated"]]
@@ -233,10 +233,23 @@ class _Plan:
         ]
         return Table(f"Offloaded to {self._device} (estimates)", _filled(columns), len(chosen) - len(top))
 
+    def _workhorses(self, calls: pd.DataFrame) -> list[str]:
+        """A library's entry point has a name that says little, so find the busiest function below each."""
+        region, parent = self._ds["context_region"].values, self._ds["context_parent"].values
+        functions = self._ds["function"].values[region]
+        time_s = self._ds["context_self_time"].fillna(0).to_series()
+        names = []
+        for number, origin in calls["origin"].items():
+            below = (region == number) & (origin == "library")
+            while (grown := below | (below[parent] & (parent >= 0))).sum() > below.sum():
+                below = grown
+            names.append(str(time_s[below].groupby(functions[below]).sum().idxmax()) if below.any() else "")
+        return names
+
     def left(self, rows: int) -> Table:
         """The loops that a user would ask about, and other code that keeps much time on the host."""
         left = self._rows[~self._rows["offloaded"] & (self._rows["why_not"] != INSIDE)]
-        is_user_loop = (left["origin"] == "user") & (left["why_not"] != NOT_A_LOOP)
+        is_user_loop = (left["origin"] == "user") & (left["kind"] == "loop")
         left = left.assign(at_stake=left["total_time"].where(is_user_loop, left["self_time"]))
         left = left[left["at_stake"] >= _WORTH_EXPLAINING * self._regions["self_time"].sum()]
         top = left.nlargest(min(rows, max(rows // 2, 5)), "at_stake")
@@ -244,7 +257,7 @@ class _Plan:
         columns = [
             _words("Region", top["name"]),
             _column("Self time", top["self_time"], text.seconds, 3, _marks(top["samples"], top)),
-            _column("Total time", top["total_time"], text.seconds, 1, marks),
+            _column("Total time", top["total_time"], text.seconds, 0, marks),
             _column("Speed-up", top["speedup"], text.gain, 2, marks),
             _words("Why not", top["why_not"]),
         ]

@@ -49,8 +49,8 @@ def draw(
 ) -> Axes:
     """See `ds.advisor.plot.roofline`."""
     chart = roofline_data.select(ds, threads, precision, min_share)
-    named, notes = chart.dots[:labels], _notes(chart)
     columns = 2 if ax is None or ax.bbox.width / ax.figure.dpi > _TWO_COLUMNS_IN else 1
+    named, notes = chart.dots[:labels], _notes(chart, has_room=columns > 1)
     key_rows = math.ceil(len(named) / columns) + math.ceil(len(notes) / columns)
     if ax is None:
         ax = canvas.new_axes(4.85 + canvas.legend_height_in(key_rows), left_in=0.8)
@@ -160,8 +160,8 @@ def _spots_around(dot: Dot) -> Iterator[Spot]:
             yield Spot((dot.intensity, dot.rate), (distance * x, distance * y), right_aligned=x < 0)
 
 
-def _notes(chart: Roofline) -> list[str]:
-    notes = ["Size and colour show the share of CPU time."] if chart.dots else []
+def _notes(chart: Roofline, *, has_room: bool) -> list[str]:
+    notes = ["Size and colour show the share of CPU time."] if chart.dots and has_room else []
     if chart.hidden_share >= 0.01:
         notes.append(
             f"No dot for {chart.hidden_share:.0%} of the time: brief, uncounted or no {chart.operation}."

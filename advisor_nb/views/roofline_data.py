@@ -87,7 +87,7 @@ def select(
     dots = [replace(dot, intensity=right) if dot.off_scale else dot for dot in dots]
     dot_rates = [dot.rate for dot in dots]
     bottom = min([memory[-1].rate * left * 2, compute[-1].rate / 2, *dot_rates]) / 2
-    top = max([compute[0].rate, *dot_rates]) * 2
+    top = max([compute[0].rate, *dot_rates]) * 2.5
     hidden_share = 1 - sum(dot.share for dot in dots) if "self_time" in ds and ds["self_time"].sum() else 0
     operation = "INTOP" if is_integer else "FLOP"
     return Roofline(

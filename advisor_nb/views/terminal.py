@@ -16,8 +16,8 @@ from advisor_nb.views import report, text
 
 _ROWS = 12
 _GAP = 2
-_NAME_WIDTH_KEPT = 38
-_NAME_WIDTH_KEPT_SHARE = 0.36
+_NAME_WIDTH_KEPT = 36
+_NAME_WIDTH_KEPT_SHARE = 0.4
 
 
 def show(ds: xr.Dataset, file: TextIO | None = None, *, rows: int = _ROWS) -> None:

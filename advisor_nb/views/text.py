@@ -8,6 +8,7 @@ import re
 MISSING = "-"
 
 _PLACE = re.compile(r"(loop in )?(.*?)( at (?:0x[0-9a-f]+|\S+:\d+))?", re.DOTALL)
+_OUTLINED = re.compile(r"\._omp_fn\.\d+$")
 _OPERATOR = re.compile(r"(operator\s*(?:\(\)|<=>|<<=?|>>=?|->\*?|[<>]=?)|\(anonymous namespace\)|[<>()])")
 
 
@@ -62,19 +63,19 @@ def printable(text: str) -> str:
 
 
 def short_name(name: str, width: int) -> str:
-    """At most `width` characters. Arguments go first, then namespaces, and a loop's place last."""
+    """At most `width` characters. Arguments go first, then namespaces, then "loop in". The place stays."""
     name = printable(name)
     parts = _PLACE.fullmatch(name)
     assert parts is not None
     prefix, function, place = parts.groups("")
-    bare = _without_arguments(function)
+    bare = _OUTLINED.sub("", _without_arguments(function))
     unqualified = bare.rpartition("::")[2]
     for attempt in (name, prefix + bare + place, prefix + unqualified + place):
         if len(attempt) <= width:
             return attempt
-    room = width - len(prefix + place)
-    if room >= 12:
-        return prefix + elide(unqualified, room) + place
+    room = width - len(place)
+    if room >= 10:
+        return elide(unqualified, room) + place
     return elide(f"loop{place}" if prefix and place else unqualified + place, width)
 
 
@@ -82,7 +83,7 @@ def elide(text: str, width: int) -> str:
     """Cut from the middle, since names often differ only at one end."""
     if len(text) <= width:
         return text
-    tail = max(width - 2, 0) // 2
+    tail = max(width - 2, 0) // 3
     return (text[: max(width - 2 - tail, 0)] + ".." + text[len(text) - tail :])[:width]
 
 
