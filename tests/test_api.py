@@ -2,8 +2,10 @@
 
 import contextlib
 import io
+import signal
 import subprocess
 import sys
+from signal import SIGINT
 
 import pytest
 import xarray as xr
@@ -69,6 +71,17 @@ def test_a_failed_program_leaves_its_result(errand, words, status, message, tmp_
         advisor_nb.survey([errand, *words])
     assert run_info(caught.value.result)["exit_status"] == status
     assert flop_of_work(caught.value.result) == 2e6
+
+
+def test_an_interrupt_during_the_imports_ends_the_program(errand, monkeypatch):
+    monkeypatch.setattr("advisor_nb.analyses.pipeline.import_module", lambda _: signal.raise_signal(SIGINT))
+    before = signal.signal(SIGINT, signal.default_int_handler)  # A background job ignores it.
+    try:
+        with pytest.raises(KeyboardInterrupt) as caught:
+            advisor_nb.survey([errand, "sleep", 60])
+    finally:
+        signal.signal(SIGINT, before)
+    assert run_info(caught.value.result)["exit_status"] == -SIGINT
 
 
 def test_a_failed_model_leaves_the_survey(errand, monkeypatch):

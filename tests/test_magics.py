@@ -11,7 +11,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from support import PROGRAMS
 from traitlets.config import Config
 
-from advisor_nb import CollectionError, ProgramError, UsageError
+from advisor_nb import ProgramError, UsageError
 from advisor_nb.results.schema import run_info
 
 pytestmark = pytest.mark.usefixtures("made_up_roofs")
@@ -81,9 +81,11 @@ def test_a_syntax_error_comes_before_any_of_the_cell(shell):
     assert "x" not in shell.user_ns
 
 
-def test_a_nested_magic_is_refused(shell):
-    cell = "%%advisor_survey -o outer\nget_ipython().run_cell_magic('advisor_survey', '', 'x = 1')"
-    assert isinstance(shell.run_cell(cell).error_in_exec, CollectionError)
+@pytest.mark.parametrize("inner", ["%%advisor_survey\nx = 1", "x = %advisor_survey -- $errand"])
+def test_a_nested_magic_is_refused(shell, inner):
+    assert "inside a measured cell" in str(
+        shell.run_cell(f"%%advisor_survey -o outer\n{inner}").error_in_exec
+    )
     assert "x" not in shell.user_ns
     assert "outer" in shell.user_ns
 

@@ -27,6 +27,9 @@ if TYPE_CHECKING:
 
     Target = Sequence[str | os.PathLike[str] | float] | Callable[[], object] | xr.Dataset
 
+_REPEAT_S = 2.0
+_calls_under_way: list[Call] = []
+
 
 @dataclass(frozen=True)
 class Source:
@@ -51,11 +54,16 @@ class Command:
             running = start_command(
                 self.argv, env=options.environment, counts=options.counts, stdout=stdout, stderr=stderr
             )
+            # An interrupt that came before the program existed has not reached it. Repeat it to `wait`.
+            repeat = threading.Timer(_REPEAT_S, signal.pthread_kill, (threading.get_ident(), signal.SIGINT))
             try:
                 with _interrupts_held() as interrupts:
                     meanwhile()
-            finally:
+                if interrupts:
+                    repeat.start()
                 recording = running.wait()
+            finally:
+                repeat.cancel()
         return recording, KeyboardInterrupt() if interrupts or recording.interrupted else None
 
 
@@ -71,7 +79,11 @@ class Call:
         from advisor_nb.collect.client import record_call
 
         meanwhile()
-        return record_call(self.function, counts=options.counts)
+        _calls_under_way.append(self)
+        try:
+            return record_call(self.function, counts=options.counts)
+        finally:
+            _calls_under_way.remove(self)
 
 
 @contextmanager
@@ -79,6 +91,8 @@ def runnable(target: Any, options: Options) -> Iterator[Command | Call]:
     """Check the target and build it. Its source and its program last until the block ends."""
     if sys.platform != "linux":
         raise UsageError("Collecting needs Linux. Collect there with -o, and load the result here.")
+    if _calls_under_way:
+        raise UsageError("An analysis cannot run inside a measured cell or function. Run it before or after.")
     if options.lang is not None:
         with tempfile.TemporaryDirectory(prefix="advisor-nb-") as folder:
             yield _built(target, options.lang, options.cflags, Path(folder))
