@@ -26,6 +26,10 @@ if TYPE_CHECKING:
 _FORMATS = ("text", "csv", "json", "html")
 _ROOFS = "Measure this machine's roofs afresh, and cache them."
 _REPORT = "Print or convert a saved result."
+_PRELOAD = tuple(
+    f"advisor_nb.{name}"
+    for name in ("analyses.offload", "hardware.devices", "hardware.roofs", "results.files", "views.terminal")
+)
 _FAILED, _MISUSED, _SIGNALLED = 1, 2, 128
 
 
@@ -102,10 +106,7 @@ def _analysis(analysis: Analysis, words: Sequence[str]) -> None:
     if request.command and sys.platform == "linux":
         _undo_locale_coercion()
     target = load(request.earlier) if request.earlier else request.command
-    preload = ["advisor_nb.views.terminal", "advisor_nb.hardware.roofs"]
-    if request.output is not None:
-        preload += ["advisor_nb.results.files"]
-    outcome = analyse(analysis, target, request.options, preload)
+    outcome = analyse(analysis, target, request.options, _PRELOAD)
 
     from advisor_nb.views import terminal
 

@@ -138,7 +138,7 @@ def test_nothing_heavy_is_imported_before_the_program_starts(errand):
         "def report(*_, **__): print({'numpy', 'xarray', 'rich'} & set(sys.modules)); sys.exit()\n"
         "client.start_command = report; cli.main()"
     )
-    words = [sys.executable, "-c", code, "roofline", "-o", "run.nc", "--", errand]
+    words = [sys.executable, "-c", code, "offload", "-o", "run.nc", "--", errand]
     assert subprocess.run(words, capture_output=True, text=True).stdout == "set()\n"
 
 

@@ -5,12 +5,15 @@ from __future__ import annotations
 import shlex
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import TYPE_CHECKING
 
 from advisor_nb.options import ACCURACY, COLLECTING, DEVICE, Option, Options, Request, as_words
 
 if TYPE_CHECKING:
     import xarray as xr
+
+    from advisor_nb.hardware.devices import Device
 
     Model = Callable[[xr.Dataset], xr.Dataset]
 
@@ -35,14 +38,19 @@ class Analysis:
 
 
 def _prepare_offload(options: Options) -> Model:
-    from advisor_nb.hardware.devices import load_device
+    @cache
+    def devices() -> list[Device]:
+        from advisor_nb.hardware.devices import load_device
 
-    devices = [load_device(name) for name in options.device]
+        return [load_device(name) for name in options.device]
+
+    if options.device != Options.device:  # The default needs no check, which would import NumPy.
+        devices()
 
     def model(ds: xr.Dataset) -> xr.Dataset:
         from advisor_nb.analyses import offload
 
-        return offload.model(ds, devices)
+        return offload.model(ds, devices())
 
     return model
 
