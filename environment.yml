@@ -20,5 +20,5 @@ dependencies:
   - xarray>=2024.1
   - pip
   - pip:
-      # With it come drgn, iced-x86 and pycxxfilt, from PyPI, on Linux only.
+      # With it come iced-x86 and pycxxfilt, from PyPI, on Linux only.
       - .
