@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from advisor_nb.binary.code import Cost, Function, Loop, Place, Strides
+from advisor_nb.binary.code import Chain, Cost, Function, Loop, Strides
 from advisor_nb.binary.counters import Counts
 
 Site = tuple[int, int]
@@ -40,7 +40,7 @@ class FunctionRecord:
     link_address: int
     name: str
     """Demangled, with the compiler's suffixes such as `.cold` left on."""
-    places: dict[int, tuple[Place, ...]]
+    places: dict[int, Chain]
     """By link address, for its entry and all instructions that were counted or sampled."""
     code: CountedCode | None
     why_uncounted: str = ""
@@ -90,6 +90,8 @@ class Recording:
     calls: list[Call]
     stacks: list[Stack]
     samples: Samples
+    witnesses: dict[int, tuple[Site, ...]]
+    """For some samples whose stack is not complete: how it probably went on, from its last site."""
     sources: dict[str, Source]
     counted: bool
     """Whether counts were asked for."""

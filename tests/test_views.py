@@ -204,7 +204,7 @@ def test_unregistering_restores_the_users_own_formatter():
             "import IPython, advisor_nb.views.notebook as n; n.register(IPython.InteractiveShell.instance())",
             {"numpy", "xarray", "matplotlib"},
         ),
-        ("import advisor_nb.results.files, advisor_nb.views.terminal", {"matplotlib", "drgn", "iced_x86"}),
+        ("import advisor_nb.results.files, advisor_nb.views.terminal", {"matplotlib", "iced_x86"}),
         ("import advisor_nb.views.html", {"matplotlib.pyplot"}),
     ],
 )

@@ -138,11 +138,11 @@ def shared_totals(figures: Figures, regions: Regions, tree: CallTree) -> set[int
 
     for function, top in enumerate(regions.tops):
         entry = node(function, (top,))
-        if tree.has_unknown_callers(function):
+        if tree.graph.unexplained(function) or not tree.graph.callers[function]:
             successors[0].add(entry)
     calls = {
         (node(call.site[0], regions.path_at(call.site)), node(call.callee, (regions.tops[call.callee],)))
-        for call in tree.calls
+        for call in tree.graph.calls
         if figures.by_path[call.callee]
     }
     for source, target in calls:

@@ -9,17 +9,16 @@ from dataclasses import dataclass, field
 from functools import cache
 from pathlib import PurePath
 
-from advisor_nb.attribution.source_loops import Chain, LoopNest, SourceLoop
+from advisor_nb.attribution.source_loops import LoopNest, SourceLoop, is_system_header, without_glue
 from advisor_nb.attribution.statements import SourceFile
 from advisor_nb.attribution.trips import Version, count_trips
-from advisor_nb.binary.code import Place
+from advisor_nb.binary.code import Chain, Place, Routine
 from advisor_nb.recording import FunctionRecord, Recording, Site
 
 Path = tuple[int, ...]
 
 _CLONE = re.compile(r"\.(isra|constprop|lto_priv|llvm|localalias|cold|part)(\.\d+)?")
 _FRAGMENT = re.compile(r"\.(cold|part)\b")
-_HEADERS = ("/usr/include/", "/include/c++/", "/lib/gcc/", "/lib/clang/")
 
 
 @dataclass
@@ -49,7 +48,6 @@ class Regions:
         self.regions: list[Region] = []
         self._numbers: dict[object, int] = {}
         self._source = cache(self._read_source)
-        self._inlined = _InlinedNames(recording)
         self.tops = [self._add_function(record) for record in recording.functions]
         """For each of the recording's functions, its region."""
         self._paths: dict[tuple[int, Chain, SourceLoop | None], Path] = {}
@@ -69,50 +67,45 @@ class Regions:
             self.regions.append(region)
         return self._numbers[key]
 
-    def _new_function(self, module: int, name: str, place: Place | None) -> Region:
+    def _function_region(self, module: int, routine: Routine | None, name: str, place: Place | None) -> int:
+        """With debug information, a function is the same region wherever it was inlined."""
         record = self._recording.modules[module]
         region = Region("function", name, record.name, record.origin)
-        if place and place.line:
+        if routine and routine.line:
+            region.file, region.line = routine.file, routine.line
+        elif place and place.line:
             region.file, region.line = place.file, place.line
-            is_ours = place.file in self._recording.sources and not any(
-                part in place.file for part in _HEADERS
-            )
-            region.origin = "user" if is_ours and record.origin == "library" else record.origin
-        return region
+        if record.origin == "library" and region.file in self._recording.sources:
+            region.origin = "library" if is_system_header(region.file) else "user"
+        return self._number((module, routine or name), region)
 
     def _add_function(self, record: FunctionRecord) -> int:
         place = next(iter(record.places.get(record.link_address, ())), None)
-        name = _source_name(record.name, place)
-        is_fragment = _FRAGMENT.search(record.name) is not None
-        # Static functions of different files may share a name. A cold part may start in another file.
-        file = place.file if place and not is_fragment else ""
-        namesakes = self._inlined.files_of_symbol.get((record.module, name), {""})
-        file = file if file or len(namesakes) > 1 else next(iter(namesakes))
-        number = self._number((record.module, name, file), self._new_function(record.module, name, place))
+        routine = place.routine if place and place.routine.name else None
+        name = _CLONE.sub("", record.name)
+        if routine and "(" not in name:  # a C++ symbol says more, and a Fortran one is decorated
+            name = (
+                routine.name if "._omp_fn" not in name else re.sub(r"^__\w+?_MOD_|_(?=\.)", "", routine.name)
+            )
+        number = self._function_region(record.module, routine, name, place)
         region = self.regions[number]
         region.counted |= record.code is not None
-        if not is_fragment:
+        if not _FRAGMENT.search(record.name):
             region.entries += record.code.counts.entries if record.code else math.nan
-            if place and place.line:
-                region.file, region.line = place.file, place.line
         return number
 
     def is_entered(self, function: int) -> bool:
         """False for a part that the compiler split off a function, whose entries are not calls."""
         return _FRAGMENT.search(self._recording.functions[function].name) is None
 
-    def _add_inlined(self, function: int, chain: Chain) -> int:
-        """The region of the last function in the chain."""
-        module, place = self._recording.functions[function].module, chain[-1]
-        twin, first_line = self._inlined.identify(module, place)
-        if twin is None:
-            new = self._new_function(module, place.function or "[inlined code]", place)
-            new.line = first_line or math.nan
-            number = self._number((module, place.function, place.file, first_line), new)
-        else:
-            number = self.tops[twin]
-        self.regions[number].entries = math.nan  # an inlined call leaves nothing to count
-        self.regions[number].counted |= self._recording.functions[function].code is not None
+    def _add_inlined(self, function: int, place: Place) -> int:
+        record = self._recording.functions[function]
+        number = self._function_region(
+            record.module, place.routine, place.routine.name or "[inlined code]", place
+        )
+        if number != self.tops[function] or self.is_entered(function):  # a split part looks inlined in itself
+            self.regions[number].entries = math.nan  # an inlined call leaves nothing to count
+        self.regions[number].counted |= record.code is not None
         return number
 
     def _add_loop(self, owner: int, parent: int, loop: SourceLoop) -> int:
@@ -138,7 +131,7 @@ class Regions:
         for step in [*(loop.ancestry if loop else ()), None]:
             frames = chain if step is None else (*step.calls, step.place) if step.place else ()
             for depth in range(depth + 1, len(frames)):  # noqa: B020
-                path.append(owner := self._add_inlined(function, frames[: depth + 1]))
+                path.append(owner := self._add_inlined(function, frames[depth]))
             if step:
                 path.append(self._add_loop(owner, path[-1], step))
         self._paths[function, chain, loop] = tuple(path)
@@ -157,7 +150,7 @@ class Regions:
         nest = LoopNest(code, chains, self._source)
         self.instruction_paths[-1] = [
             self._path(number, chain, loop) if count else ()
-            for chain, loop, count in zip(chains, nest.owners, ran, strict=True)
+            for chain, loop, count in zip(nest.chains, nest.owners, ran, strict=True)
         ]
         for loop, trips in count_trips(nest).items():
             path = self._path(number, (*loop.calls, loop.place) if loop.place else (), loop)
@@ -173,7 +166,7 @@ class Regions:
         if record.code:
             index = record.code.function.instruction_around(address)
             return self.instruction_paths[number][index] or (self.tops[number],)
-        return self._path(number, record.places.get(address, ()), None)
+        return self._path(number, without_glue(record.places.get(address, ()), self._source), None)
 
     def finish(self) -> list[Region]:
         """Name the regions, once no more can appear."""
@@ -206,54 +199,3 @@ class Regions:
         line, column, nesting = loop.order
         starts = [s.start for s in source.statements if (function.line, 0) <= s.start <= (line, column)]
         return str(len(starts)) if starts[-1:] == [(line, column)] else f"{len(starts)}+{nesting}"
-
-
-def _source_name(symbol: str, place: Place | None) -> str:
-    """Without the marks of a compiler's clones, and without Fortran's decoration."""
-    name = _CLONE.sub("", symbol)
-    stem, dot, suffix = name.partition(".")
-    if place and place.function and re.fullmatch(rf"MAIN__|(__\w+_MOD_)?{re.escape(place.function)}_?", stem):
-        return place.function + dot + suffix
-    return name
-
-
-class _InlinedNames:
-    """Tells apart inlined functions that share a name and a file, such as overloads and lambdas.
-
-    Debug information gives us only the plain name. Instances whose lines overlap are one function.
-    """
-
-    def __init__(self, recording: Recording) -> None:
-        self.files_of_symbol: dict[tuple[int, str], set[str]] = defaultdict(set)
-        spans: dict[tuple[int, str, str], dict[tuple[int, Chain], list[int]]] = defaultdict(dict)
-        for number, record in enumerate(recording.functions):
-            place = next(iter(record.places.get(record.link_address, ())), None)
-            if not _FRAGMENT.search(record.name):
-                self.files_of_symbol[record.module, _source_name(record.name, place)].add(
-                    place.file if place else ""
-                )
-            for chain in set(record.places.values()):
-                for depth, place in enumerate(chain):
-                    if place.line:
-                        instances = spans[record.module, place.function, place.file]
-                        instances.setdefault((number, chain[:depth]), []).append(place.line)
-        self._groups: dict[tuple[int, str, str], list[tuple[int, int, set[int]]]] = {}
-        for key, instances in spans.items():
-            overloads = PurePath(key[2]).suffix.lower() != ".c" and not SourceFile(key[2], "").is_fortran
-            groups: list[tuple[int, int, set[int]]] = []
-            for low, high, number, calls in sorted(
-                ((min(lines), max(lines), *instance) for instance, lines in instances.items()),
-                key=lambda row: row[:2],
-            ):
-                if not groups or (overloads and low > groups[-1][1]):
-                    groups.append((low, high, set()))
-                first, last, symbols = groups[-1]
-                groups[-1] = (first, max(last, high), symbols if calls else symbols | {number})
-            self._groups[key] = groups
-        self._names = [_CLONE.sub("", record.name) for record in recording.functions]
-
-    def identify(self, module: int, place: Place) -> tuple[int | None, int]:
-        """The recording's function that is the same one out of line, if any, and its first line."""
-        groups = self._groups.get((module, place.function, place.file), [(0, 0, set())])
-        first, _, symbols = next((group for group in groups if place.line <= group[1]), groups[-1])
-        return min(symbols) if len({self._names[number] for number in symbols}) == 1 else None, first

@@ -7,15 +7,19 @@ iterations as straight-line code. All of them carry the same source positions, a
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, field, replace
 
 from advisor_nb.attribution.statements import Position, SourceFile, Statement
-from advisor_nb.binary.code import Exit, Place
+from advisor_nb.binary.code import Chain, Exit, Loop, Place
+from advisor_nb.binary.loops import postorder, reverse
 from advisor_nb.recording import CountedCode
 
-Chain = tuple[Place, ...]
 Sources = Callable[[str], SourceFile | None]
+
+_Key = tuple[Chain, Statement]
+_MOST, _NEARLY_ALL = 0.6, 0.95
+_SYSTEM_HEADERS = ("/usr/include/", "/include/c++/", "/lib/gcc/", "/lib/clang/")
 
 
 @dataclass(eq=False)
@@ -58,11 +62,31 @@ def _position(place: Place) -> Position:
     return place.line, place.column
 
 
+def is_system_header(file: str) -> bool:
+    return any(part in file for part in _SYSTEM_HEADERS)
+
+
+def without_glue(chain: Chain, sources: Sources, with_loops: Collection[Chain] = ()) -> Chain:
+    """Intrinsics, library inlines and accessors belong to their caller, unless they have a loop.
+
+    Otherwise `operator[]` would own a loop's loads, and the arithmetic that the compiler fused with them.
+    """
+    while len(chain) > 1 and chain[:-1] not in with_loops:
+        place = chain[-1]
+        if not is_system_header(place.file) and not (
+            (file := sources(place.file)) and file.is_accessor(place.line)
+        ):
+            break
+        chain = chain[:-1]
+    return chain
+
+
 class LoopNest:
     """The source loops of one function."""
 
     def __init__(self, code: CountedCode, chains: list[Chain], sources: Sources) -> None:
-        self.code, self.chains, self.sources = code, chains, sources
+        self.code = code = _split_shared_headers(code, chains, sources)
+        self.chains, self.sources = chains, sources
         self.innermost: dict[int, int] = {}
         """For each block in a machine loop, the innermost."""
         for number, loop in enumerate(code.loops):
@@ -72,7 +96,13 @@ class LoopNest:
             self.own_blocks[number].append(block)
         self.of_machine_loop: list[SourceLoop] = []
         self._identify()
+        with_loops = {loop.calls for loop in self.of_machine_loop}
+        trimmed = {chain: without_glue(chain, sources, with_loops) for chain in set(chains)}
+        self.chains = [trimmed[chain] for chain in chains]
         self.loops = [loop for loop in dict.fromkeys(self.of_machine_loop) if self._ran(loop)]
+        for loop in self.of_machine_loop:
+            while loop.parent and loop.parent not in self.loops:
+                loop.parent = loop.parent.parent
         self.owners = self._assign()
 
     def instructions(self, blocks: Iterable[int]) -> list[int]:
@@ -80,11 +110,24 @@ class LoopNest:
         return [i for number in blocks for i in range(all_blocks[number].first, all_blocks[number].last + 1)]
 
     def passes(self, machine_loop: int) -> int:
-        header = self.code.function.blocks[self.code.loops[machine_loop].header]
-        return int(self.code.counts.executions[header.first])
+        header = self.code.loops[machine_loop].header
+        inner = (
+            self.code.loops[self.innermost[header]].blocks if self.innermost[header] != machine_loop else ()
+        )
+        repeats = sum(self.code.edges[block].get(header, 0) for block in inner)
+        return int(self.code.counts.executions[self.code.function.blocks[header].first]) - repeats
 
     def _ran(self, loop: SourceLoop) -> bool:
-        return any(self.passes(version) for version in loop.versions)
+        """A cycle that nothing went round, and that no source shows to be a loop, may be an accident of layout."""
+        if loop.statement:
+            return any(self.passes(version) for version in loop.versions)
+        cycles = [self.code.loops[version] for version in loop.versions]
+        return any(
+            self.code.edges[block].get(cycle.header) for cycle in cycles for block in cycle.blocks
+        ) or any(
+            self.passes(number) and len(cycle.blocks) == 1
+            for number, cycle in zip(loop.versions, cycles, strict=True)
+        )
 
     def _branches(self, number: int) -> list[Chain]:
         """Of the branches that leave a machine loop or go round it."""
@@ -97,47 +140,59 @@ class LoopNest:
         deciding = [block for block in deciding if block.exit in (Exit.BRANCH, Exit.JUMP)] or deciding
         return [chain for block in deciding if (chain := self.chains[block.last]) and chain[-1].line]
 
-    def _by_control(self, number: int, taken: set[tuple[Chain, Statement]]) -> tuple[Chain, Statement] | None:
-        """The statement whose test one of the machine loop's branches is, with a chain that ends there."""
-        hits = []
+    def _holders(self, number: int) -> dict[_Key, tuple[float, Chain]]:
+        """For each statement: the share of a machine loop that it holds, and a chain that ends within it."""
+        instructions = self.instructions(self.code.loops[number].blocks)
+        chains = Counter(chain for index in instructions if (chain := self.chains[index]) and chain[-1].line)
+        holders: dict[_Key, tuple[float, Chain]] = {}
+        for chain, count in chains.items():
+            for depth, place in enumerate(chain):
+                source = self.sources(place.file)
+                for statement in source.around(_position(place)) if source else ():
+                    share = holders.get((chain[:depth], statement), (0.0, ()))[0]
+                    holders[chain[:depth], statement] = share + count / chains.total(), chain[: depth + 1]
+        return holders
+
+    def _by_control(self, number: int, taken: set[_Key]) -> tuple[Chain, Statement] | None:
+        """The statement whose test one of the machine loop's branches is, with a chain that ends there.
+
+        A branch that the compiler made up may carry any line, so the statement must hold the loop's code too.
+        """
+        hits, holders = [], self._holders(number)
         for chain in self._branches(number):
-            for depth in reversed(range(len(chain))):
-                source, position = self.sources(chain[depth].file), _position(chain[depth])
-                around = source.around(position) if source else []
-                hits += [(chain[: depth + 1], s) for s in around if s.is_controlled_at(position)]
-                if around:
-                    break
+            for depth, place in enumerate(chain):
+                source = self.sources(place.file)
+                hits += [
+                    (chain[: depth + 1], statement)
+                    for statement in (source.around(_position(place)) if source else ())
+                    if statement.is_controlled_at(_position(place))
+                    and holders[chain[:depth], statement][0] > _MOST
+                ]
         fresh = [hit for hit in hits if (hit[0][:-1], hit[1]) not in taken]
         # Without columns, all loops on a line match: the innermost that no nested machine loop has taken.
         return min(
             fresh or hits, key=lambda hit: (len(hit[0]), hit[1].start[0], -hit[1].start[1]), default=None
         )
 
-    def _by_body(self, number: int, around: list[SourceLoop]) -> tuple[Chain, Statement] | None:
+    def _by_body(
+        self, number: int, around: list[SourceLoop], taken: set[_Key]
+    ) -> tuple[Chain, Statement] | None:
         """The innermost statement that holds nearly all of a machine loop."""
-        chains = [
-            c
-            for i in self.instructions(self.code.loops[number].blocks)
-            if (c := self.chains[i]) and c[-1].line
-        ]
-        votes: Counter[tuple[Chain, Statement]] = Counter()
-        examples = {}
-        for chain, count in Counter(chains).items():
-            for depth, place in enumerate(chain):
-                source = self.sources(place.file)
-                for statement in source.around(_position(place)) if source else ():
-                    if not (
-                        source and source.is_array_statement(place.line) and not self._has_children(number)
-                    ):
-                        votes[chain[:depth], statement] += count
-                        examples[chain[:depth], statement] = chain[: depth + 1]
-        held = [key for key, count in votes.items() if count >= 0.7 * len(chains)]
+        holders = self._holders(number)
+        holders = {key: held for key, held in holders.items() if key not in taken or key[1].has_directive}
+        most = max((share for share, _ in holders.values()), default=0.0)
+        held = [key for key, (share, _) in holders.items() if share > max(_MOST, most * _NEARLY_ALL)]
         best = max(held, key=lambda key: (len(key[0]), key[1].start), default=None)
         if best is None or any(
             (loop.calls, loop.statement) == best and not best[1].has_directive for loop in around
         ):
             return None
-        return examples[best], best[1]
+        places = [chain[-1] for chain in self._branches(number)]
+        if not self._has_children(number) and any(
+            (source := self.sources(place.file)) and source.is_array_statement(place.line) for place in places
+        ):
+            return None
+        return holders[best][1], best[1]
 
     def _has_children(self, number: int) -> bool:
         return len(self.own_blocks[number]) < len(self.code.loops[number].blocks)
@@ -145,7 +200,7 @@ class LoopNest:
     def _identify(self) -> None:
         loops = self.code.loops
         controlled: dict[int, tuple[Chain, Statement] | None] = {}
-        taken: list[set[tuple[Chain, Statement]]] = [set() for _ in loops]
+        taken: list[set[_Key]] = [set() for _ in loops]
         for number in reversed(range(len(loops))):
             controlled[number] = hit = self._by_control(number, taken[number])
             if (parent := loops[number].parent) is not None:
@@ -156,10 +211,10 @@ class LoopNest:
             outer = None if loop.parent is None else self.of_machine_loop[loop.parent]
             around = outer.ancestry if outer else []
             address = self.code.function.addresses[self.code.function.blocks[loop.header].first]
-            if hit := controlled[number] or self._by_body(number, around):
+            if hit := controlled[number] or self._by_body(number, around, taken[number]):
                 (*calls, place), statement = hit
                 new = SourceLoop(
-                    tuple(calls), Place(place.function, place.file, *statement.start), statement, 0, address
+                    tuple(calls), Place(place.routine, place.file, *statement.start), statement, 0, address
                 )
             else:
                 new = self._by_line(number, around, address)
@@ -178,7 +233,7 @@ class LoopNest:
         while all(len(chain) > depth + 1 and chain[depth] == chains[0][depth] for chain in chains):
             depth += 1
         first = min((chain[depth] for chain in chains), key=lambda place: place.line)
-        calls, place = chains[0][:depth], Place(first.function, first.file, first.line, 0)
+        calls, place = chains[0][:depth], Place(first.routine, first.file, first.line, 0)
         nesting = sum((loop.calls, loop.place) == (calls, place) for loop in around)
         return SourceLoop(calls, place, None, nesting, address)
 
@@ -205,6 +260,38 @@ class LoopNest:
             if owner:
                 owner.members.append(index)
         return owners
+
+
+def _split_shared_headers(code: CountedCode, chains: list[Chain], sources: Sources) -> CountedCode:
+    """Two nested loops that start at one instruction are one cycle, until the source tells their tests apart."""
+
+    def tested_by(block: int) -> list[tuple[str, Statement]]:
+        place = next(iter(chains[code.function.blocks[block].last][-1:]), None)
+        source = sources(place.file) if place and len(code.edges[block]) > 1 else None
+        around = source.around(_position(place)) if source and place else []
+        return [(place.file, s) for s in around[-1:] if place and s.is_controlled_at(_position(place))]
+
+    found = list(zip(code.loops, code.strides, strict=True))
+    for loop in code.loops:
+        latches = [block for block in loop.blocks if loop.header in code.edges[block]]
+        for latch in latches if len(latches) > 1 else ():
+            cycle = {loop.header, *postorder(reverse(code.edges), [latch], loop.blocks - {loop.header})}
+            outer_tests = {test for block in loop.blocks - cycle for test in tested_by(block)}
+            if cycle.isdisjoint(set(latches) - {latch}) and any(
+                file == other_file and other != statement and other.holds(statement.start)
+                for file, statement in tested_by(latch)
+                for other_file, other in outer_tests
+            ):
+                found.append((Loop(loop.header, frozenset(cycle), None), None))
+                break
+    if len(found) == len(code.loops):
+        return code
+    found.sort(key=lambda pair: -len(pair[0].blocks))
+    loops: list[Loop] = []
+    for loop, _ in found:
+        parent = max((n for n, outer in enumerate(loops) if loop.blocks < outer.blocks), default=None)
+        loops.append(replace(loop, parent=parent))
+    return replace(code, loops=loops, strides=[strides for _, strides in found])
 
 
 def _may_hold(loop: SourceLoop, position: Position) -> bool:

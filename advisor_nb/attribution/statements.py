@@ -23,6 +23,7 @@ _C_NOISE = re.compile(
 _C_TOKEN = re.compile(r"\b(?:for|while|do|if|else|switch)\b|[(){};]")
 _C_DIRECTIVE = re.compile(r"\s*#\s*pragma\b")
 _C_STORE = re.compile(r"(?:\]|->\w+|\*\s*\w+\+*)[\w.\s]*(?:[-+*/|&^]|<<|>>)?=(?!=)")
+_C_ACCESSOR = re.compile(r"\breturn\s+[*&]?[\w.>:-]+(\s*\[[^\]]*\])*\s*;")
 _FORTRAN_DO = re.compile(r"\s*(?:\d+\s+)?(?:\w+\s*:\s*)?do\b\s*(\d*)\s*,?\s*(?!=)(.*)", re.IGNORECASE)
 _FORTRAN_END = re.compile(r"\s*(?:\d+\s+)?end\s*do\b", re.IGNORECASE)
 _FORTRAN_STORE = re.compile(r"\)[\w%\s]*=(?!=)")
@@ -65,6 +66,10 @@ class SourceFile:
         if position not in self._around:
             self._around[position] = [statement for statement in self.statements if statement.holds(position)]
         return self._around[position]
+
+    def is_accessor(self, line: int) -> bool:
+        """Whether the line only returns an element or a member."""
+        return 0 < line <= len(self.lines) and _C_ACCESSOR.search(self.lines[line - 1]) is not None
 
     def is_array_statement(self, line: int) -> bool:
         text = self.lines[line - 1] if self.is_fortran and 0 < line <= len(self.lines) else ""
@@ -132,7 +137,7 @@ def _c_loops(text: str, lines: list[str]) -> list[Statement]:
         controls = [(begin, position(header_end))]
         if word == "do":
             tails.add(tail := end_of(index + 1) + 1)
-            controls.append((position(tail), position(end)))
+            controls.append((position(tail - 1), position(end)))
         step = _c_step(code[offset(index) : offset(header_end)]) if word == "for" else None
         stores = len(_C_STORE.findall(code, offset(header_end), offset(end)))
         found.append(Statement(position(index), position(end), tuple(controls), step, stores, has_directive))

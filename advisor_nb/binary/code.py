@@ -60,6 +60,11 @@ class Function:
         index = bisect_left(self.addresses, link_address)
         return index if index < len(self.addresses) - 1 and self.addresses[index] == link_address else None
 
+    def is_return_address(self, link_address: int) -> bool:
+        index = self.instruction_at(link_address)
+        block = self.blocks[self.block_of[index - 1]] if index else None
+        return block is not None and block.exit is Exit.CALL and block.last + 1 == index
+
     def instruction_around(self, link_address: int) -> int:
         return min(bisect_right(self.addresses, link_address), len(self.addresses) - 1) - 1
 
@@ -113,13 +118,25 @@ class Strides:
     """The instructions that advance induction registers."""
 
 
-class Place(NamedTuple):
-    """A source position. An instruction has a chain of them, from its own function to the innermost inlined."""
+class Routine(NamedTuple):
+    """A function of the source, the same whether it was inlined or not."""
 
-    function: str
+    name: str
+    file: str
+    line: int
+    serial: int
+    """Tells apart those that have neither a line nor a mangled name, as some lambdas."""
+
+
+class Place(NamedTuple):
+    routine: Routine
     file: str
     line: int
     column: int
+
+
+Chain = tuple[Place, ...]
+"""Where an instruction comes from: in its own function, and so on down to the innermost inlined one."""
 
 
 class Cost(NamedTuple):

@@ -6,9 +6,8 @@ Segments are trusted, since the loader used them. Section headers are optional a
 from __future__ import annotations
 
 import mmap
-import os
 import struct
-import weakref
+import zlib
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -26,6 +25,7 @@ _SHT_SYMTAB, _SHT_NOBITS, _SHT_DYNSYM = 2, 8, 11
 _STT_FUNC, _STT_GNU_IFUNC = 2, 10
 _DT_TEXTREL, _DT_FLAGS, _DF_TEXTREL = 22, 30, 4
 _NT_GNU_BUILD_ID = 3
+_SHF_COMPRESSED, _COMPRESSION_HEADER_SIZE = 0x800, 24
 
 
 class NotElfError(ValueError):
@@ -49,6 +49,7 @@ class Section:
     link_address: int
     size: int
     link: int
+    compressed: bool
 
 
 @dataclass(frozen=True)
@@ -67,8 +68,6 @@ class ElfFile:
             if len(header) < 64 or header[:6] != b"\x7fELF\x02\x01":
                 raise NotElfError(path)
             self.data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-            self.descriptor = os.dup(file.fileno())
-        weakref.finalize(self, os.close, self.descriptor)
         self.machine, _, _, segments_at, sections_at = struct.unpack_from("<HIQQQ", header, 18)
         segment_count, _, section_count, names_index = struct.unpack_from("<HHHH", header, 56)
         self.segments = [
@@ -82,7 +81,7 @@ class ElfFile:
             r[1] != _SHT_NOBITS and r[4] + r[5] > len(self.data) for r in rows
         ):
             rows = []
-        self._sections = [Section(r[1], bool(r[2] & 4), r[4], r[3], r[5], r[6]) for r in rows]
+        self._sections = [Section(r[1], bool(r[2] & 4), r[4], r[3], r[5], r[6], bool(r[2] & _SHF_COMPRESSED)) for r in rows]
         self.sections = {
             self.string(rows[names_index][4] + row[0]): section
             for row, section in zip(rows, self._sections, strict=True)
@@ -110,6 +109,13 @@ class ElfFile:
     def read(self, link_address: int, size: int) -> bytes:
         start = self.file_offset(link_address)
         return self.data[start : start + size]
+
+    def section_contents(self, name: str) -> bytes:
+        section = self.sections.get(name)
+        if section is None or section.kind == _SHT_NOBITS:
+            return b""
+        raw = self.data[section.file_offset : section.file_offset + section.size]
+        return zlib.decompress(raw[_COMPRESSION_HEADER_SIZE:]) if section.compressed else raw
 
     def _contents(self, kind: int) -> list[bytes]:
         return [self.data[s.file_offset : s.file_offset + s.size] for s in self.segments if s.kind == kind]

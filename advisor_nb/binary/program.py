@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from advisor_nb.binary import isa
 from advisor_nb.binary.code import Cost, UncountableError
 from advisor_nb.binary.elf import PT_LOAD, ElfFile, NotElfError
-from advisor_nb.binary.frames import Frames
+from advisor_nb.binary.dwarf.frames import Frames
+from advisor_nb.binary.dwarf.lines import Lines
 from advisor_nb.binary.reentry import Reentry, plan_reentry
 
 _LONGEST_PADDING = 64
@@ -89,12 +90,22 @@ class Binary:
         return number is not None and link_address != self.starts[number]
 
     @cached_property
+    def python_evaluator(self) -> int | None:
+        return self.elf.find_function("_PyEval_EvalFrameDefault")
+
+    @property
     def is_interpreter(self) -> bool:
-        return self.elf.find_function("_PyEval_EvalFrameDefault") is not None
+        return self.python_evaluator is not None
 
     @property
     def is_system(self) -> bool:
         return _SYSTEM.fullmatch(self.path.name) is not None
+
+    @cached_property
+    def lines(self) -> Lines | None:
+        """None without debug information, and for code whose source is not the user's concern."""
+        is_wanted = ".debug_info" in self.elf.sections and not self.is_interpreter and not self.is_system
+        return Lines(self.elf) if is_wanted else None
 
     @cached_property
     def loader_hook(self) -> int | None:

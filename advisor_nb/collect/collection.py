@@ -37,8 +37,7 @@ class Collection:
         self._starting: set[Process] = set()
         """Programs that have their door, and are on their way to it."""
 
-    def run(self, is_over: Callable[[], bool], when_idle: Callable[[], bool]) -> None:
-        """`when_idle` does a little other work, and says whether there is more."""
+    def run(self, is_over: Callable[[], bool]) -> None:
         tracer = self.tracer
         while True:
             while tracer.receive(block=False):
@@ -52,15 +51,7 @@ class Collection:
                 self.sampler.collect(tracer)
             tracer.resume_all()
             if not tracer.knocks:
-                wait_s = max(self.sampler.wait_s(), 0.0)
-                # A program that has just knocked will soon knock again, so other work waits for a lull.
-                if signal.sigtimedwait([signal.SIGCHLD], wait_s) is None:
-                    while (
-                        signal.SIGCHLD not in signal.sigpending()
-                        and self.sampler.wait_s() > -0.005
-                        and when_idle()
-                    ):
-                        pass
+                signal.sigtimedwait([signal.SIGCHLD], max(self.sampler.wait_s(), 0.0))
         self.end_ns = self.end_ns or time.monotonic_ns()
         tracer.detach_all()
 

@@ -84,8 +84,7 @@ class Module:
 class Modules:
     def __init__(self, binaries: Binaries, loaded: list[Module] | None = None) -> None:
         self.binaries = binaries
-        self.loaded = loaded or []
-        self._starts = [module.start for module in self.loaded]
+        self._keep(loaded or [])
         self._others: list[Mapping] = []
 
     def at(self, runtime_address: int) -> Module | None:
@@ -93,6 +92,10 @@ class Modules:
         return (
             self.loaded[position] if position >= 0 and runtime_address < self.loaded[position].end else None
         )
+
+    def hold(self, runtime_addresses: NDArray[np.int64]) -> NDArray[np.bool_]:
+        inside: NDArray[np.bool_] = self._bounds.searchsorted(runtime_addresses, "right") % 2 == 1
+        return inside
 
     def is_unknown(self, runtime_address: int) -> bool:
         return not (self.at(runtime_address) or any(m.start <= runtime_address < m.end for m in self._others))
@@ -122,6 +125,7 @@ class Modules:
     def _keep(self, modules: list[Module]) -> None:
         self.loaded = sorted(modules, key=lambda module: module.start)
         self._starts = [module.start for module in self.loaded]
+        self._bounds = np.array([(module.start, module.end) for module in self.loaded], np.int64).ravel()
 
     def _identify(self, mapping: Mapping, memory: Memory) -> list[Module]:
         binary = self.binaries.open(mapping.path) if mapping.permissions == "r-xp" else None

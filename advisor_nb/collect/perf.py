@@ -28,6 +28,10 @@ _SAMPLE_WORDS = 7
 """Header, pc, time, register ABI, two registers and the stack's size."""
 
 
+Sample = tuple[int, int, int, int, memoryview]
+"""Time, pc, frame pointer, stack pointer and stack words."""
+
+
 def open_event(tid: int, period_ns: int, enabled: bool = True) -> int:
     attributes = _ATTRIBUTES.pack(
         _TYPE_SOFTWARE,
@@ -68,8 +72,8 @@ class Ring:
         fcntl.ioctl(self._descriptor, _IOC_PERIOD, struct.pack("<Q", period_ns))
         self.period_ns = period_ns
 
-    def drain(self) -> Iterator[tuple[int, int, int, int, memoryview]]:
-        """Time, pc, frame pointer, stack pointer and stack words. Each stack is valid until the next."""
+    def drain(self) -> Iterator[Sample]:
+        """Each sample's stack words are valid until the next."""
         words, first = self._words, mmap.PAGESIZE // 8
         size = len(words) - first
         head, tail = words[_HEAD] // 8, words[_TAIL] // 8

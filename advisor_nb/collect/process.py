@@ -145,15 +145,13 @@ class Process:
         """Translate the functions that threads are in, since even the jump at an entry may be in their way."""
         assert self.copies is not None
         starts = [mapping.start for mapping in maps]
-        armed = [module for module in self.modules.loaded if module.why_unarmed is None]
-        bounds = np.array([(module.start, module.end) for module in armed], np.int64).ravel()
         for thread in self.threads:
             sp = thread.registers.sp & ~7
             size = min(maps[bisect_right(starts, sp) - 1].end - sp, _DEEPEST_STACK)
             words = np.append(
                 np.frombuffer(self.memory.read(sp, max(size, 0)), np.int64), thread.registers.pc + 1
             )
-            for word in np.unique(words[bounds.searchsorted(words, "right") % 2 == 1]).tolist():
+            for word in np.unique(words[self.modules.hold(words)]).tolist():
                 module = self.modules.at(word - 1)
                 number = module.binary.function_at(word - 1 - module.bias) if module else None
                 if module and number is not None and word - module.bias not in module.binary.extent(number):

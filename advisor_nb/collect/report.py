@@ -8,12 +8,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-import pycxxfilt
-
 from advisor_nb.binary import isa
 from advisor_nb.binary.code import Block, Cost, Exit
 from advisor_nb.binary.counters import Counts
-from advisor_nb.binary.lines import Lines
+from advisor_nb.binary.demangle import demangle
 from advisor_nb.binary.loops import find_loops
 from advisor_nb.binary.observed import edge_counts
 from advisor_nb.binary.program import Binary
@@ -26,106 +24,77 @@ _NOTHING = Cost()
 _Id = tuple[Binary | str, int]
 
 
-class Reporter:
-    """Keeps what it has looked up, for later collections."""
+def report(collection: Collection, system_time_s: float, exit_status: int = 0) -> Recording:
+    totals, stacks = collection.totals, collection.sampler.stacks
+    sampled: dict[_Id, set[int]] = defaultdict(set)
+    for owner, number, address in stacks.frames:
+        sampled[owner, number].add(address)
+    callees = (callee for _, _, callee in totals.calls)
+    ids: dict[_Id, int] = {}
+    for identity in (*totals.counts, *sampled, *callees):
+        ids.setdefault(identity, len(ids))
+    owners = {owner: index for index, owner in enumerate(dict.fromkeys(owner for owner, _ in ids))}
 
-    def __init__(self) -> None:
-        self._lines: dict[Binary, Lines] = {}
-        self._prepared: set[tuple[Binary, int]] = set()
-        self._work: Iterator[None] = iter(())
+    functions = []
+    for owner, number in ids:
+        if isinstance(owner, str) or number < 0:
+            name = owner if isinstance(owner, str) else f"[code without symbols in {owner.path.name}]"
+            functions.append(FunctionRecord(owners[owner], 0, name, {}, None, "its bounds are not known"))
+            continue
+        counts = totals.counts.get((owner, number))
+        why = totals.why_uncounted.get((owner, number)) or owner.left_alone or ""
+        code = _code(owner, number, counts) if counts and not why else None
+        start, lines = int(owner.starts[number]), owner.lines
+        wanted = {start, *sampled[owner, number], *(code.function.addresses[:-1] if code else ())}
+        places = {address: lines.at(address) for address in wanted} if lines else {}
+        functions.append(FunctionRecord(owners[owner], start, _name(owner, number), places, code, why))
 
-    def _lines_of(self, binary: Binary) -> Lines:
-        if binary not in self._lines:
-            self._lines[binary] = Lines(binary)
-        return self._lines[binary]
+    calls = []
+    for (caller, block_number, callee), count in totals.calls.items():
+        function = caller[0].plan(caller[1]).decoded.function
+        block = function.blocks[block_number]
+        site = (ids[caller], function.addresses[block.last])
+        calls.append(Call(site, ids[callee], count, "call" if block.exit is Exit.CALL else "jump"))
+        if _FORK.match(functions[ids[callee]].name) and (body := _forked(*caller, block)) in ids:
+            calls.append(Call(site, ids[body], count, "fork"))
+    sites = [(ids[owner, number], address) for owner, number, address in stacks.frames]
+    files = {place.file for f in functions for chain in set(f.places.values()) for place in chain}
+    return Recording(
+        modules=[_module(owner, owner in totals.programs) for owner in owners],
+        functions=functions,
+        calls=calls,
+        stacks=[
+            Stack(tuple(sites[frame] for frame in frames), *flags) for frames, *flags in stacks.stacks
+        ],
+        samples=collection.sampler.samples(collection.start_ns),
+        witnesses={
+            sample: tuple(sites[frame] for frame in frames)
+            for sample, frames in collection.sampler.witnesses.items()
+        },
+        sources=dict(_sources(files)),
+        counted=collection.counts,
+        sampler=collection.sampler.method,
+        elapsed_s=(collection.end_ns - collection.start_ns) / 1e9 - collection.sampler.paused_s,
+        system_time_s=system_time_s,
+        exit_status=exit_status,
+        warnings=totals.warnings,
+    )
 
-    def prepare_some(self, collection: Collection) -> bool:
-        """Look up a few source lines while the target runs. Returns whether there may be more."""
-        for attempt in range(2):
-            if next(self._work, False) is None:
-                return True
-            if not attempt:
-                self._work = self._prepare(collection)
-        return False
-
-    def _prepare(self, collection: Collection) -> Iterator[None]:
-        processes = {thread.process for thread in collection.tracer.threads.values()}
-        for module in [module for process in processes for module in process.modules.loaded]:
-            if module.translations and (lines := self._lines_of(module.binary)).available:
-                for number, translation in list(module.translations.items()):
-                    if (module.binary, number) not in self._prepared:
-                        self._prepared.add((module.binary, number))
-                        for address in translation.function.addresses[:-1]:
-                            lines.at(address)
-                            yield None
-
-    def report(self, collection: Collection, system_time_s: float, exit_status: int = 0) -> Recording:
-        totals, stacks = collection.totals, collection.sampler.stacks
-        sampled: dict[_Id, set[int]] = defaultdict(set)
-        for owner, number, address in stacks.frames:
-            sampled[owner, number].add(address)
-        callees = (callee for _, _, callee in totals.calls)
-        ids: dict[_Id, int] = {}
-        for identity in (*totals.counts, *sampled, *callees):
-            ids.setdefault(identity, len(ids))
-        owners = {owner: index for index, owner in enumerate(dict.fromkeys(owner for owner, _ in ids))}
-
-        functions = []
-        for owner, number in ids:
-            if isinstance(owner, str) or number < 0:
-                name = owner if isinstance(owner, str) else f"[code without symbols in {owner.path.name}]"
-                functions.append(FunctionRecord(owners[owner], 0, name, {}, None, "its bounds are not known"))
-                continue
-            counts = totals.counts.get((owner, number))
-            why = totals.why_uncounted.get((owner, number)) or owner.left_alone or ""
-            code = self._code(owner, number, counts) if counts and not why else None
-            start, lines = int(owner.starts[number]), self._lines_of(owner)
-            wanted = {start, *sampled[owner, number], *(code.function.addresses[:-1] if code else ())}
-            places = {address: lines.at(address) for address in wanted} if lines.available else {}
-            functions.append(FunctionRecord(owners[owner], start, _name(owner, number), places, code, why))
-
-        calls = []
-        for (caller, block_number, callee), count in totals.calls.items():
-            function = caller[0].plan(caller[1]).decoded.function
-            block = function.blocks[block_number]
-            site = (ids[caller], function.addresses[block.last])
-            calls.append(Call(site, ids[callee], count, "call" if block.exit is Exit.CALL else "jump"))
-            if _FORK.match(functions[ids[callee]].name) and (body := _forked(*caller, block)) in ids:
-                calls.append(Call(site, ids[body], count, "fork"))
-        sites = [(ids[owner, number], address) for owner, number, address in stacks.frames]
-        files = {place.file for f in functions for chain in set(f.places.values()) for place in chain}
-        return Recording(
-            modules=[_module(owner, owner in totals.programs) for owner in owners],
-            functions=functions,
-            calls=calls,
-            stacks=[
-                Stack(tuple(sites[frame] for frame in frames), *flags) for frames, *flags in stacks.stacks
-            ],
-            samples=collection.sampler.samples(collection.start_ns),
-            sources=dict(_sources(files)),
-            counted=collection.counts,
-            sampler=collection.sampler.method,
-            elapsed_s=(collection.end_ns - collection.start_ns) / 1e9 - collection.sampler.paused_s,
-            system_time_s=system_time_s,
-            exit_status=exit_status,
-            warnings=totals.warnings,
-        )
-
-    def _code(self, binary: Binary, number: int, counts: Counts) -> CountedCode:
-        decoded = binary.plan(number).decoded
-        function, has_lines = decoded.function, self._lines_of(binary).available
-        edges = edge_counts(function, counts)
-        cyclic = any(target <= source for source, targets in enumerate(edges) for target in targets)
-        loops = find_loops(edges) if cyclic else []
-        ran = counts.executions.tolist()
-        costs = [
-            binary.cost(number, index) if count or has_lines else _NOTHING for index, count in enumerate(ran)
-        ]
-        strides = [
-            isa.find_strides(decoded, loop) if has_lines or ran[function.blocks[loop.header].first] else None
-            for loop in loops
-        ]
-        return CountedCode(function, counts, costs, edges, loops, strides)
+def _code(binary: Binary, number: int, counts: Counts) -> CountedCode:
+    decoded = binary.plan(number).decoded
+    function, has_lines = decoded.function, binary.lines is not None
+    edges = edge_counts(function, counts)
+    cyclic = any(target <= source for source, targets in enumerate(edges) for target in targets)
+    loops = find_loops(edges) if cyclic else []
+    ran = counts.executions.tolist()
+    costs = [
+        binary.cost(number, index) if count or has_lines else _NOTHING for index, count in enumerate(ran)
+    ]
+    strides = [
+        isa.find_strides(decoded, loop) if has_lines or ran[function.blocks[loop.header].first] else None
+        for loop in loops
+    ]
+    return CountedCode(function, counts, costs, edges, loops, strides)
 
 
 def _forked(binary: Binary, number: int, block: Block) -> _Id:
@@ -140,11 +109,7 @@ def _name(binary: Binary, number: int) -> str:
     symbol = binary.symbol(number)
     if symbol is None:
         return f"{binary.path.name}+{binary.starts[number]:#x}"
-    stem, dot, suffix = symbol.partition(".") if symbol.startswith("_Z") else (symbol, "", "")
-    try:
-        return (pycxxfilt.demangle(stem) or stem) + dot + suffix
-    except ValueError:
-        return symbol
+    return demangle(symbol)
 
 
 def _module(owner: Binary | str, is_program: bool) -> ModuleRecord:

@@ -9,13 +9,15 @@ from __future__ import annotations
 import os
 import time
 from array import array
+from collections.abc import Iterable
 from contextlib import suppress
+from operator import itemgetter
 
 import numpy as np
 
 from advisor_nb.collect import perf, ptrace
 from advisor_nb.collect.harvest import Totals
-from advisor_nb.collect.stacks import Stacks
+from advisor_nb.collect.stacks import Stacks, Stump
 from advisor_nb.collect.threads import Thread
 from advisor_nb.collect.tracer import Tracer
 from advisor_nb.recording import Samples
@@ -24,6 +26,7 @@ _FIRST_PERIOD_NS = 997_000
 """Not a round number, so that samples do not keep step with a program's timers."""
 _SAMPLES_BEFORE_SLOWING = (1_000, 2_500, 20_000)
 _SAMPLES_PER_LATER_STEP = 50_000
+_WITNESSES_AT_ONCE = 2
 _LONGEST_WAIT_S = 0.05
 
 
@@ -40,6 +43,7 @@ class Sampler:
     def __init__(self, totals: Totals, use_perf: bool) -> None:
         self._totals, self._use_perf = totals, use_perf
         self.stacks = Stacks(totals)
+        self.witnesses: dict[int, tuple[int, ...]] = {}
         self._rings: dict[Thread, perf.Ring] = {}
         self._polled: dict[Thread, int] = {}
         """Threads without a ring, and the CPU time of theirs that samples already stand for."""
@@ -103,18 +107,22 @@ class Sampler:
             self._drain(thread, ring)
 
     def _drain(self, thread: Thread, ring: perf.Ring) -> None:
-        for time_ns, pc, fp, sp, words in ring.drain():
-            self._add(thread, time_ns, ring.period_ns, pc, fp, sp, words)
+        self._add(thread, ring.period_ns, ring.drain())
 
-    def _add(
-        self, thread: Thread, time_ns: int, period_ns: int, pc: int, fp: int, sp: int, words: memoryview
-    ) -> None:
+    def _add(self, thread: Thread, period_ns: int, samples: Iterable[perf.Sample]) -> None:
         process = thread.process
-        if not process.counting and process.modules.is_unknown(pc):
-            with suppress(ProcessLookupError):
-                if maps := ptrace.mappings(thread.tid):
-                    process.update_modules(maps, None)
-        self._rows.extend((time_ns, period_ns, thread.tid, self.stacks.unwind(process, pc, fp, sp, words)))
+        stumps: dict[int, tuple[int, Stump]] = {}
+        for time_ns, pc, fp, sp, words in samples:
+            if not process.counting and process.modules.is_unknown(pc):
+                with suppress(ProcessLookupError):
+                    if maps := ptrace.mappings(thread.tid):
+                        process.update_modules(maps, None)
+            stack, stump = self.stacks.unwind(process, pc, fp, sp, words)
+            if stump:
+                stumps[stump.sp] = len(self._rows) // 4, stump
+            self._rows.extend((time_ns, period_ns, thread.tid, stack))
+        for sample, stump in sorted(stumps.values(), key=itemgetter(0))[-_WITNESSES_AT_ONCE:]:
+            self.witnesses[sample] = self.stacks.witness(process, stump)
 
     def _poll(self, tracer: Tracer) -> None:
         """A sample stands for the CPU time since the last, so a thread that waits for a CPU gains nothing."""

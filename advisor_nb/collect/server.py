@@ -16,7 +16,7 @@ from advisor_nb.collect.collection import Collection
 from advisor_nb.collect.messages import Attach, Launch
 from advisor_nb.collect.modules import Binaries
 from advisor_nb.collect.process import Process
-from advisor_nb.collect.report import Reporter
+from advisor_nb.collect.report import report
 from advisor_nb.collect.sampling import perf_is_allowed
 from advisor_nb.collect.threads import Thread
 from advisor_nb.errors import AdvisorError, CollectionError, UsageError
@@ -29,7 +29,7 @@ _SYSTEM_TICKS, _CHILD_SYSTEM_TICKS = 12, 14
 class Server:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
-        self._binaries, self._reporter = Binaries(), Reporter()
+        self._binaries = Binaries()
         self._kernel: Process | None = None
         self._file_limits = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (self._file_limits[1], self._file_limits[1]))
@@ -63,13 +63,13 @@ class Server:
         tracer.awaited.add(pid)
         os.write(release, b"!")
         self._connection.send(pid)
-        collection.run(lambda: pid in tracer.exits, lambda: self._reporter.prepare_some(collection))
+        collection.run(lambda: pid in tracer.exits)
         if reason := os.read(failure, 1000).decode():
             raise UsageError(f"cannot run {request.argv[0]}: {reason}")
         status, system_time_s = tracer.exits[pid]
         if not collection.start_ns:
             raise CollectionError(f"{request.argv[0]} ran unmeasured: it must be a readable 64-bit program")
-        return self._reporter.report(collection, system_time_s, status)
+        return report(collection, system_time_s, status)
 
     def _become(self, request: Launch, hold: int, report_failure: int) -> None:
         """In the child: wait to be traced, then run the program as our client would have."""
@@ -110,12 +110,11 @@ class Server:
         collection.on_end = collection.on_begin
         self._connection.send(None)
         collection.run(
-            lambda: not (self._kernel and self._kernel.threads),
-            lambda: self._reporter.prepare_some(collection),
+            lambda: not (self._kernel and self._kernel.threads)
         )
         if len(system_times) < 2:
             raise CollectionError("the process ended during the collection")
-        return self._reporter.report(collection, system_times[1] - system_times[0])
+        return report(collection, system_times[1] - system_times[0])
 
     def _open_kernel(self, request: Attach) -> Process:
         kernel = Process(request.pid, self._binaries)

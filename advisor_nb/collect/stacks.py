@@ -3,19 +3,26 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
+
+import numpy as np
 
 from advisor_nb.binary import isa
 from advisor_nb.binary.counters import Stretch
-from advisor_nb.binary.frames import Rule
+from advisor_nb.binary.dwarf.frames import Rule
 from advisor_nb.binary.program import Binary
 from advisor_nb.collect.harvest import Totals
 from advisor_nb.collect.modules import Module
 from advisor_nb.collect.process import Process
+from advisor_nb.collect.ptrace import Memory
 
 Frame = tuple[Binary | str, int, int]
 """A binary, a function's number and a link address. Other code has a label, -1 and 0."""
 
+_SEARCH_BYTES = 1 << 16
+_MOST_SEARCHES = 4
+_DEEPEST_FRAMES = 1 << 26
 _JUST_CALLED = Rule(isa.STACK_POINTER, 8)
 
 
@@ -28,6 +35,25 @@ class _Step:
     counted: bool = True
 
 
+class Stump(NamedTuple):
+    """A frame, with its frame and stack pointers."""
+
+    step: _Step
+    fp: int
+    sp: int
+
+
+class _LiveStack:
+    def __init__(self, memory: Memory, sp: int) -> None:
+        self._memory, self._sp = memory, sp
+
+    def __len__(self) -> int:
+        return _DEEPEST_FRAMES // 8
+
+    def __getitem__(self, index: int) -> int:
+        return self._memory.read_word(self._sp + 8 * index)
+
+
 class Stacks:
     """Numbers each distinct frame and stack."""
 
@@ -38,30 +64,76 @@ class Stacks:
         """By frames, and whether it is complete, in a probe, and counted."""
         self._steps: WeakKeyDictionary[Process, tuple[int, dict[int, _Step]]] = WeakKeyDictionary()
 
-    def unwind(self, process: Process, pc: int, fp: int, sp: int, words: memoryview) -> int:
+    def _steps_of(self, process: Process) -> dict[int, _Step]:
+        """By the sampled address, or by the negated return address."""
         generation, steps = self._steps.get(process, (-1, {}))
         if generation != process.generation:
             generation, steps = self._steps[process] = process.generation, {}
-        leaf = step = steps.get(pc) or steps.setdefault(pc, self._leaf(process, pc))
-        frames = [] if step.frame is None else [step.frame]
+        return steps
+
+    def unwind(self, process: Process, pc: int, fp: int, sp: int, words: memoryview) -> tuple[int, Stump | None]:
+        """The stack's number and, if unwinding stopped short, where."""
+        steps = self._steps_of(process)
+        leaf = steps.get(pc) or steps.setdefault(pc, self._leaf(process, pc))
+        frames = [] if leaf.frame is None else [leaf.frame]
+        stump = self._walk(process, Stump(leaf, fp, sp), words, frames)
+        stack = (tuple(frames), stump.step.rule.outermost, leaf.in_probe, leaf.counted)
+        number = self.stacks.setdefault(stack, len(self.stacks))
+        return number, None if stump.step.rule.outermost or stump.step.frame is None else stump
+
+    def _walk(self, process: Process, start: Stump, words: memoryview | _LiveStack, frames: list[int]) -> Stump:
+        """Add callers to `frames` while their rules and the words, which begin at `start.sp`, allow."""
+        steps, (step, fp, sp) = self._steps_of(process), start
         bottom, size = sp, 8 * len(words)
         while not (rule := step.rule).outermost and rule.base in (isa.STACK_POINTER, isa.FRAME_POINTER):
             top = (sp if rule.base == isa.STACK_POINTER else fp) + rule.offset
             if rule.indirect:
                 top = words[(top - bottom) // 8] if 0 <= top - bottom < size else 0
-            if not sp < top <= bottom + size or top - bottom < 8:
+            if not sp + 8 <= top <= bottom + size:
+                break
+            key = -words[(top - bottom) // 8 - 1]
+            caller = steps.get(key) or steps.setdefault(key, self._caller(process, -key))
+            if caller.frame is None:
                 break
             if rule.saved:
                 base, offset = rule.saved
                 place = (top if base < 0 else fp if base == isa.FRAME_POINTER else sp) + offset - bottom
-                fp = words[place // 8] if 0 <= place < size else fp  # an epilogue has restored it already
-            sp, key = top, -words[(top - bottom) // 8 - 1]
-            step = steps.get(key) or steps.setdefault(key, self._caller(process, -key))
-            if step.frame is None:
+                fp = words[place // 8] if 0 <= place < size else fp  # else an epilogue has restored it
+            step, sp = caller, top
+            frames.append(caller.frame)
+        return Stump(step, fp, sp)
+
+    def witness(self, process: Process, stump: Stump) -> tuple[int, ...]:
+        """Likely frames from a stump outwards, read from the live stack soon after the sample.
+
+        A frame may be larger than a sample's copy of the stack, and assembly such as a BLAS kernel often has
+        no unwind rules, so that its return address must be searched for. What is found may be stale.
+        """
+        assert stump.step.frame is not None
+        frames = [stump.step.frame]
+        for _ in range(_MOST_SEARCHES):
+            stump = self._walk(process, stump, _LiveStack(process.memory, stump.sp), frames)
+            found = None if stump.step.rule.outermost else self._search(process, stump.sp)
+            if found is None:
                 break
-            frames.append(step.frame)
-        stack = (tuple(frames), step.rule.outermost, leaf.in_probe, leaf.counted)
-        return self.stacks.setdefault(stack, len(self.stacks))
+            stump = found
+            assert found.step.frame is not None
+            frames.append(found.step.frame)
+        return tuple(frames)
+
+    def _search(self, process: Process, sp: int) -> Stump | None:
+        """The first word above `sp` that is the return address of a call in counted code."""
+        raw = process.memory.read(sp, _SEARCH_BYTES)
+        words = np.frombuffer(raw, np.int64, len(raw) // 8)
+        for index in np.flatnonzero(process.modules.hold(words)).tolist():
+            address = int(words[index])
+            module = process.modules.at(address)
+            number = module.binary.function_at(address - module.bias) if module else None
+            if module and number in module.translations and module.translations[number].function.is_return_address(
+                address - module.bias
+            ):
+                return Stump(self._caller(process, address), 0, sp + 8 * index + 8)
+        return None
 
     def _frame(self, frame: Frame) -> int:
         return self.frames.setdefault(frame, len(self.frames))
@@ -74,6 +146,11 @@ class Stacks:
             if why:
                 self._totals.why_uncounted.setdefault((module.binary, number), why)
         return self._frame((module.binary, number, link_address))
+
+    def _rule(self, binary: Binary, number: int, link_address: int) -> Rule:
+        """Native stacks start where Python code calls them."""
+        is_python = binary.starts[number] == binary.python_evaluator
+        return Rule(outermost=True) if is_python else binary.frames.rule(link_address)
 
     def _leaf(self, process: Process, pc: int) -> _Step:
         if process.copies and (piece := process.copies.piece_at(pc)):
@@ -97,7 +174,7 @@ class Stacks:
             return _Step(self._frame((binary, -1, 0)), Rule(), counted=False)
         counted = process.counting and (module.is_counted(number) or module.is_waiting(number, link_address))
         return _Step(
-            self._in_function(module, number, link_address), binary.frames.rule(link_address), False, counted
+            self._in_function(module, number, link_address), self._rule(binary, number, link_address), False, counted
         )
 
     def _caller(self, process: Process, return_address: int) -> _Step:
@@ -106,4 +183,4 @@ class Stacks:
         if module is None or number is None:
             return _Step(None, Rule())
         link_address = return_address - 1 - module.bias
-        return _Step(self._in_function(module, number, link_address), module.binary.frames.rule(link_address))
+        return _Step(self._in_function(module, number, link_address), self._rule(module.binary, number, link_address))

@@ -88,6 +88,10 @@ def _kind(mnemonic: Enumerated) -> _Kind:
         return _Kind(0, "logic", intop=1, element_bytes=_INTEGER_BYTES[match[1] or "Q"])
     if match := _VECTOR_INTEGER.fullmatch(name):
         return _Kind(0, name.lower(), intop=1, element_bytes=_INTEGER_BYTES[match[1]])
+    if match := re.fullmatch("V?CMPP([HSD])", name):
+        return _Kind(element_bytes=_PRECISION[match[1]][1])
+    if match := re.fullmatch("V?PCMP(?:EQ|GT|U)?([BWDQ])", name):
+        return _Kind(0, "logic", element_bytes=_INTEGER_BYTES[match[1]])
     return _Kind(scalar=bool(_SCALAR_MOVES.fullmatch(name)))
 
 

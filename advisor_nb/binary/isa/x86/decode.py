@@ -10,7 +10,7 @@ from functools import cached_property
 from iced_x86 import Code, Decoder, FlowControl, Instruction, Mnemonic, OpKind, Register
 
 from advisor_nb.binary.code import Block, Exit, Function, UncountableError
-from advisor_nb.binary.frames import CallSite
+from advisor_nb.binary.dwarf.frames import CallSite
 from advisor_nb.binary.loops import postorder
 
 ELF_MACHINE = 62

@@ -14,10 +14,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
+from advisor_nb.binary.dwarf.cursor import Cursor
 from advisor_nb.binary.elf import PT_GNU_EH_FRAME, ElfFile
 
 _OMIT, _PC_RELATIVE, _TABLE_ENCODING = 0xFF, 0x10, 0x3B
-_FIXED = {0: "<Q", 2: "<H", 3: "<I", 4: "<Q", 10: "<h", 11: "<i", 12: "<q"}
+_SIZES = {0: 8, 2: 2, 3: 4, 4: 8, 10: 2, 11: 4, 12: 8}
 _OP_DEREF, _OP_BREG0 = 0x06, 0x70
 
 
@@ -44,33 +45,14 @@ class CallSite:
     landing_pad: int
 
 
-class _Reader:
+class _Reader(Cursor):
     def __init__(self, elf: ElfFile, link_address: int) -> None:
-        self.data = elf.data
-        self.at = elf.file_offset(link_address)
+        super().__init__(elf.data, elf.file_offset(link_address))
         self.to_address = link_address - self.at
-
-    def byte(self) -> int:
-        self.at += 1
-        return self.data[self.at - 1]
-
-    def fixed(self, form: str) -> int:
-        value: int = struct.unpack_from(form, self.data, self.at)[0]
-        self.at += struct.calcsize(form)
-        return value
-
-    def leb128(self, signed: bool = False) -> int:
-        value = shift = 0
-        while True:
-            byte = self.byte()
-            value |= (byte & 127) << shift
-            shift += 7
-            if byte < 128:
-                return value - (1 << shift) if signed and byte & 64 else value
 
     def pointer(self, encoding: int) -> int:
         here, form = self.at + self.to_address, encoding & 15
-        value = self.fixed(_FIXED[form]) if form in _FIXED else self.leb128(signed=form == 9)
+        value = self.fixed(_SIZES[form], form > 8) if form in _SIZES else self.leb128(form > 8)
         return value + here if value and encoding & 0x70 == _PC_RELATIVE else value
 
 
@@ -88,9 +70,9 @@ class _Entry:
 
 def _parse_entry(elf: ElfFile, link_address: int) -> _Entry:
     own = _Reader(elf, link_address)
-    own_end = own.fixed("<I") + own.at
-    shared = _Reader(elf, link_address + 4 - own.fixed("<I"))
-    shared_end = shared.fixed("<I") + shared.at
+    own_end = own.fixed(4) + own.at
+    shared = _Reader(elf, link_address + 4 - own.fixed(4))
+    shared_end = shared.fixed(4) + shared.at
     augmentation = elf.string(shared.at + 5)
     shared.at += 6 + len(augmentation)
     code_unit, data_unit, return_register = shared.leb128(), shared.leb128(signed=True), shared.leb128()
@@ -194,7 +176,7 @@ class Frames:
             while reader.at < end:
                 op = reader.byte()
                 if op >> 6 == 1 or op in (2, 3, 4):  # advance_loc
-                    step = op & 63 if op >> 6 else reader.fixed(("B", "<H", "<I")[op - 2])
+                    step = op & 63 if op >> 6 else reader.fixed(1 << op - 2)
                     addresses.append(addresses[-1] + step * entry.code_unit)
                     rules.append(rules[-1])
                 elif op == 10:  # remember_state
