@@ -40,7 +40,9 @@ def test_kernels(tmp_path, capfd, compiler, flags):
     assert [trips(loop(name)) for name in ("rows", "columns", "dot")] == [(1, n), (n, n**2), (n**2, n**3)]
     assert loop("dot").self_flop == loop("rows").total_flop == 2 * n**3
     assert loop("dot").parent == loop("columns").region
-    assert trips(loop("triangle_columns")) == (n, n * (n + 1) // 2)
+    assert loop("triangle_columns").iterations == n * (n + 1) // 2
+    if compiler == "gcc":  # Clang unrolls the loop around it, and then its entries cannot be told
+        assert loop("triangle_columns").entries == n
     assert loop("triangle_columns").self_flop_by_operation.sel(operation="divide").sum() == n * (n + 1) // 2
     assert trips(loop("countdown")) == (1, n + 5)
     assert loop("countdown").self_flop_by_precision.sel(precision="extended") == 2 * (n + 5)
@@ -65,7 +67,9 @@ def test_exceptions_longjmp_recursion_and_jump_tables(tmp_path, capfd, compiler,
     assert (region(ds, name="jumper").entries, region(ds, name="lander").total_flop) == (n, 5 * n)
     tree = region(ds, name="tree")
     assert (tree.entries, tree.self_flop, tree.total_flop) == (2**11 - 1, 2**10 - 1, 2**10 - 1)
-    assert trips(loop_at(ds, "control.cpp", "switching")) == (1, n)
+    entries, iterations = trips(loop_at(ds, "control.cpp", "switching"))
+    assert entries == 1
+    assert iterations == n or (compiler == "clang" and np.isnan(iterations))  # it unrolls the switch away
     assert loop_at(ds, "control.cpp", "switching").self_flop == 7 * n // 8
     assert region(ds, name="Triangle::area() const").self_flop == 2 * 3 * n // 4
     assert region(ds, name="areas").total_flop == 7 * n // 4

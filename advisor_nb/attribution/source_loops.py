@@ -35,6 +35,8 @@ class SourceLoop:
     """How many loops around it have the same line and no statement, as in a two-dimensional array statement."""
     address: int
     parent: SourceLoop | None = None
+    is_guess: bool = False
+    """Only its body tells which statement it is, so it may be an outer one with this one unrolled inside."""
     versions: list[int] = field(default_factory=list)
     """Its machine loops."""
     members: list[int] = field(default_factory=list)
@@ -182,6 +184,8 @@ class LoopNest:
         holders = {key: held for key, held in holders.items() if key not in taken or key[1].has_directive}
         most = max((share for share, _ in holders.values()), default=0.0)
         held = [key for key, (share, _) in holders.items() if share > max(_MOST, most * _NEARLY_ALL)]
+        stepped = [key for key in held if self._steps_in_control(number, *key)]
+        held = [key for key in stepped if all((loop.calls, loop.statement) != key for loop in around)] or held
         best = max(held, key=lambda key: (len(key[0]), key[1].start), default=None)
         if best is None or any(
             (loop.calls, loop.statement) == best and not best[1].has_directive for loop in around
@@ -193,6 +197,11 @@ class LoopNest:
         ):
             return None
         return holders[best][1], best[1]
+
+    def _steps_in_control(self, number: int, calls: Chain, statement: Statement) -> bool:
+        strides, depth = self.code.strides[number], len(calls)
+        chains = (self.chains[index] for index in (strides.steps if strides else ()))
+        return any(c[:depth] == calls and c[depth:] and statement.is_controlled_at(_position(c[depth])) for c in chains)
 
     def _has_children(self, number: int) -> bool:
         return len(self.own_blocks[number]) < len(self.code.loops[number].blocks)
@@ -219,6 +228,7 @@ class LoopNest:
             else:
                 new = self._by_line(number, around, address)
             source_loop = known.setdefault((new.calls, new.place, new.nesting) if new.place else address, new)
+            source_loop.is_guess |= bool(hit and not controlled[number] and not hit[1].has_directive)
             source_loop.versions.append(number)
             self.of_machine_loop.append(source_loop)
             if outer and source_loop not in around and len(around) >= len(source_loop.ancestry):

@@ -81,7 +81,9 @@ class ElfFile:
             r[1] != _SHT_NOBITS and r[4] + r[5] > len(self.data) for r in rows
         ):
             rows = []
-        self._sections = [Section(r[1], bool(r[2] & 4), r[4], r[3], r[5], r[6], bool(r[2] & _SHF_COMPRESSED)) for r in rows]
+        self._sections = [
+            Section(r[1], bool(r[2] & 4), r[4], r[3], r[5], r[6], bool(r[2] & _SHF_COMPRESSED)) for r in rows
+        ]
         self.sections = {
             self.string(rows[names_index][4] + row[0]): section
             for row, section in zip(rows, self._sections, strict=True)

@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 
 from advisor_nb.binary import isa
 from advisor_nb.binary.code import Cost, UncountableError
-from advisor_nb.binary.elf import PT_LOAD, ElfFile, NotElfError
 from advisor_nb.binary.dwarf.frames import Frames
 from advisor_nb.binary.dwarf.lines import Lines
+from advisor_nb.binary.elf import PT_LOAD, ElfFile, NotElfError
 from advisor_nb.binary.reentry import Reentry, plan_reentry
 
 _LONGEST_PADDING = 64
@@ -188,6 +188,15 @@ class Binary:
         if (cost := self._costs.get((number, instruction))) is None:
             cost = self._costs[number, instruction] = isa.cost_of(self.plan(number).decoded, instruction)
         return cost
+
+    @cached_property
+    def linkage_table(self) -> range:
+        """The link addresses of the pointers that linkage stubs jump through."""
+        tables = [section for name, section in self.elf.sections.items() if name.startswith(".got")]
+        return range(
+            min((table.link_address for table in tables), default=0),
+            max((table.link_address + table.size for table in tables), default=0),
+        )
 
     def is_linkage(self, link_address: int) -> bool:
         sections = (section for name, section in self.elf.sections.items() if "plt" in name)

@@ -14,12 +14,14 @@ from numpy.typing import NDArray
 from advisor_nb import door_layout as layout
 from advisor_nb.binary import isa
 from advisor_nb.collect.patches import Caller, Patches
+from advisor_nb.collect.ptrace import LIBC
 from advisor_nb.errors import CollectionError
 
 NAME = "advisor-nb-counters"
 SLOTS = 1 << 20
 _BANK_SIZE = 8 * SLOTS
 _BANKS_AT_ONCE = 4
+_CLOSE_ON_EXEC = 1
 
 
 class Banks:
@@ -54,7 +56,8 @@ class Banks:
 
     def grow(self, patches: Patches, caller: Caller) -> None:
         size = _BANKS_AT_ONCE * _BANK_SIZE
-        descriptor = os.memfd_create(NAME)
+        # conda's Python is built without os.memfd_create
+        descriptor = LIBC.syscall(int(isa.SystemCall.MEMFD_CREATE), NAME.encode(), _CLOSE_ON_EXEC)
         try:
             os.ftruncate(descriptor, size)
             memory = mmap.mmap(descriptor, size)

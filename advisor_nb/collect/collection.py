@@ -22,6 +22,8 @@ from advisor_nb.collect.threads import Thread
 from advisor_nb.collect.tracer import Tracer
 from advisor_nb.errors import CollectionError
 
+_LINKAGE_INTERVAL_NS = 100_000_000
+
 
 class Collection:
     """SIGCHLD must be blocked, since this waits for it."""
@@ -38,7 +40,7 @@ class Collection:
         """Programs that have their door, and are on their way to it."""
 
     def run(self, is_over: Callable[[], bool]) -> None:
-        tracer = self.tracer
+        tracer, noted_ns = self.tracer, time.monotonic_ns()
         while True:
             while tracer.receive(block=False):
                 pass
@@ -49,6 +51,10 @@ class Collection:
                 break
             if self.sampler.wait_s() <= 0:
                 self.sampler.collect(tracer)
+            if time.monotonic_ns() > noted_ns + _LINKAGE_INTERVAL_NS:
+                noted_ns = time.monotonic_ns()
+                for process in {thread.process for thread in tracer.threads.values()}:
+                    process.note_linkage()
             tracer.resume_all()
             if not tracer.knocks:
                 signal.sigtimedwait([signal.SIGCHLD], max(self.sampler.wait_s(), 0.0))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ from advisor_nb.binary.counters import CALL_TABLE_WIDTH, FIRST_SLOT, Counts, Sta
 from advisor_nb.binary.program import Binary
 from advisor_nb.collect.copies import Copies, Piece
 
+_MOST_PASSES_PER_NS = 16
 FunctionId = tuple[Binary, int]
 
 
@@ -25,6 +27,7 @@ class Totals:
     why_uncounted: dict[FunctionId, str] = field(default_factory=dict)
     programs: set[Binary] = field(default_factory=set)
     warnings: list[str] = field(default_factory=list)
+    began_ns: int = field(default_factory=time.monotonic_ns)
 
     def warn(self, text: str) -> None:
         if text not in self.warnings:
@@ -41,6 +44,7 @@ def harvest(
     """Add the counts of these pieces to the totals. Call this once for each piece and collection."""
     if not banks:
         return
+    most = _MOST_PASSES_PER_NS * (time.monotonic_ns() - totals.began_ns) * len(banks)
     summed = np.zeros(copies.next_slot, np.int64)
     for bank in banks:
         summed[FIRST_SLOT:] += bank[FIRST_SLOT : copies.next_slot]
@@ -69,9 +73,11 @@ def harvest(
             totals.why_uncounted[function] = piece.module.retired[piece.number]
             continue
         counts = translation.counts(summed, stopped.get(translation, ()), arrivals.get(translation, {}))
+        if counts.executions.max() > most:
+            totals.why_uncounted[function] = "a thread vanished inside it, and took a loop's count along"
         if not counts.executions.any():
             continue
-        for block, target, count in _calls(copies, piece, counts, banks, other_targets):
+        for block, target, count in _calls(piece, counts, banks, other_targets):
             module = copies.modules.at(target)
             number = module.binary.function_at(target - module.bias) if module else None
             if module and number is not None and count:
@@ -83,7 +89,6 @@ def harvest(
 
 
 def _calls(
-    copies: Copies,
     piece: Piece,
     counts: Counts,
     banks: list[NDArray[np.int64]],
@@ -101,7 +106,7 @@ def _calls(
         elif block.target is None and block.target_address is not None:
             target = block.target_address + module.bias
             if (pointer := module.binary.linkage_slot(block.target_address)) is not None:
-                target = copies.patches.memory.read_word(pointer + module.bias)
+                target = module.imported(pointer)
             yield number, target, ran if block.exit is Exit.CALL else int(counts.taken[number])
         if number + 1 == len(function.blocks) and block.continues and block.exit is not Exit.CALL:
             yield number, function.addresses[-1] + module.bias, ran - int(counts.taken[number])

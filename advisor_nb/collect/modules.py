@@ -54,6 +54,8 @@ class Module:
     translations: dict[int, Translation] = field(default_factory=dict)
     retired: dict[int, str] = field(default_factory=dict)
     """The functions that run as they are, and why."""
+    linkage: bytes = b""
+    """Its table of imported functions' addresses, as last seen. A process's memory may go without notice."""
 
     @property
     def start(self) -> int:
@@ -68,6 +70,15 @@ class Module:
         """The address and the length of the whole pages that it lies in."""
         first = self.start - self.start % mmap.PAGESIZE
         return first, -(first - self.end) + -self.end % mmap.PAGESIZE
+
+    def note_linkage(self, memory: Memory) -> None:
+        table = self.binary.linkage_table
+        self.linkage = memory.read(table.start + self.bias, len(table)) or self.linkage
+
+    def imported(self, slot: int) -> int:
+        """The run-time address in this slot of the table, or 0."""
+        table = self.binary.linkage_table
+        return int.from_bytes(self.linkage[slot - table.start :][:8], "little") if slot in table else 0
 
     def is_counted(self, number: int | None) -> bool:
         return self.why_unarmed is None and number in self.translations and number not in self.retired

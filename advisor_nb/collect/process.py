@@ -121,6 +121,7 @@ class Process:
         return new
 
     def follow_loader(self, caller: Caller, totals: Totals) -> None:
+        self.note_linkage()  # the loader also calls before it unmaps a library
         if new := self.update_modules(ptrace.mappings(caller.tid), totals):
             self._arm(new, caller)
 
@@ -232,6 +233,8 @@ class Process:
     def remove(self, thread: Thread) -> None:
         """The thread counts no more, from where it stands."""
         self.threads.remove(thread)
+        if thread.tid == self.pid:
+            self.note_linkage()
         if self.counting and thread.bank is not None:
             if thread.stopped:
                 with suppress(ProcessLookupError):
@@ -241,9 +244,15 @@ class Process:
                 self.banks.give_back(thread.bank)
         thread.interruptions.clear()
 
+    def note_linkage(self) -> None:
+        for module in self.modules.loaded:
+            if module.translations:
+                module.note_linkage(self.memory)
+
     def give_up(self, totals: Totals) -> None:
         """Keep the counts so far. The process is about to restore its code."""
         if self.counting and self.copies:
+            self.note_linkage()
             for thread in self.threads:
                 if thread.stopped and thread.bank is not None:
                     self._note(thread, threads=1)

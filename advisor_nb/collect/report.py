@@ -63,9 +63,7 @@ def report(collection: Collection, system_time_s: float, exit_status: int = 0) -
         modules=[_module(owner, owner in totals.programs) for owner in owners],
         functions=functions,
         calls=calls,
-        stacks=[
-            Stack(tuple(sites[frame] for frame in frames), *flags) for frames, *flags in stacks.stacks
-        ],
+        stacks=[Stack(tuple(sites[frame] for frame in frames), *flags) for frames, *flags in stacks.stacks],
         samples=collection.sampler.samples(collection.start_ns),
         witnesses={
             sample: tuple(sites[frame] for frame in frames)
@@ -79,6 +77,7 @@ def report(collection: Collection, system_time_s: float, exit_status: int = 0) -
         exit_status=exit_status,
         warnings=totals.warnings,
     )
+
 
 def _code(binary: Binary, number: int, counts: Counts) -> CountedCode:
     decoded = binary.plan(number).decoded

@@ -109,9 +109,7 @@ class Server:
         collection.on_begin = lambda: system_times.append(_system_time_s(pid))
         collection.on_end = collection.on_begin
         self._connection.send(None)
-        collection.run(
-            lambda: not (self._kernel and self._kernel.threads)
-        )
+        collection.run(lambda: not (self._kernel and self._kernel.threads))
         if len(system_times) < 2:
             raise CollectionError("the process ended during the collection")
         return report(collection, system_times[1] - system_times[0])

@@ -71,7 +71,9 @@ class Stacks:
             generation, steps = self._steps[process] = process.generation, {}
         return steps
 
-    def unwind(self, process: Process, pc: int, fp: int, sp: int, words: memoryview) -> tuple[int, Stump | None]:
+    def unwind(
+        self, process: Process, pc: int, fp: int, sp: int, words: memoryview
+    ) -> tuple[int, Stump | None]:
         """The stack's number and, if unwinding stopped short, where."""
         steps = self._steps_of(process)
         leaf = steps.get(pc) or steps.setdefault(pc, self._leaf(process, pc))
@@ -81,7 +83,9 @@ class Stacks:
         number = self.stacks.setdefault(stack, len(self.stacks))
         return number, None if stump.step.rule.outermost or stump.step.frame is None else stump
 
-    def _walk(self, process: Process, start: Stump, words: memoryview | _LiveStack, frames: list[int]) -> Stump:
+    def _walk(
+        self, process: Process, start: Stump, words: memoryview | _LiveStack, frames: list[int]
+    ) -> Stump:
         """Add callers to `frames` while their rules and the words, which begin at `start.sp`, allow."""
         steps, (step, fp, sp) = self._steps_of(process), start
         bottom, size = sp, 8 * len(words)
@@ -129,8 +133,10 @@ class Stacks:
             address = int(words[index])
             module = process.modules.at(address)
             number = module.binary.function_at(address - module.bias) if module else None
-            if module and number in module.translations and module.translations[number].function.is_return_address(
-                address - module.bias
+            if (
+                module
+                and number in module.translations
+                and module.translations[number].function.is_return_address(address - module.bias)
             ):
                 return Stump(self._caller(process, address), 0, sp + 8 * index + 8)
         return None
@@ -174,7 +180,10 @@ class Stacks:
             return _Step(self._frame((binary, -1, 0)), Rule(), counted=False)
         counted = process.counting and (module.is_counted(number) or module.is_waiting(number, link_address))
         return _Step(
-            self._in_function(module, number, link_address), self._rule(binary, number, link_address), False, counted
+            self._in_function(module, number, link_address),
+            self._rule(binary, number, link_address),
+            False,
+            counted,
         )
 
     def _caller(self, process: Process, return_address: int) -> _Step:
@@ -183,4 +192,6 @@ class Stacks:
         if module is None or number is None:
             return _Step(None, Rule())
         link_address = return_address - 1 - module.bias
-        return _Step(self._in_function(module, number, link_address), self._rule(module.binary, number, link_address))
+        return _Step(
+            self._in_function(module, number, link_address), self._rule(module.binary, number, link_address)
+        )

@@ -11,7 +11,15 @@ from advisor_nb.binary.dwarf.cursor import Cursor
 from advisor_nb.binary.dwarf.units import At, Attributes, Unit
 
 _PATH, _DIRECTORY_INDEX = 1, 2
-_COPY, _ADVANCE_PC, _ADVANCE_LINE, _SET_FILE, _SET_COLUMN, _CONST_ADD_PC, _FIXED_ADVANCE_PC = 1, 2, 3, 4, 5, 8, 9
+_COPY, _ADVANCE_PC, _ADVANCE_LINE, _SET_FILE, _SET_COLUMN, _CONST_ADD_PC, _FIXED_ADVANCE_PC = (
+    1,
+    2,
+    3,
+    4,
+    5,
+    8,
+    9,
+)
 _END_SEQUENCE, _SET_ADDRESS = 1, 2
 
 _Row = tuple[int, int, int, int]
@@ -27,7 +35,11 @@ class LineTable:
         program = cursor.fixed(offset_size) + cursor.at
         self._address_unit = cursor.byte()
         cursor.at += 1 + (version >= 4)
-        self._line_base, self._line_range, first_special = cursor.fixed(1, signed=True), cursor.byte(), cursor.byte()
+        self._line_base, self._line_range, first_special = (
+            cursor.fixed(1, signed=True),
+            cursor.byte(),
+            cursor.byte(),
+        )
         self._operands = [0, *(cursor.byte() for _ in range(first_special - 1))]
         home = unit.text(unit.root.get(At.COMP_DIR))
         self._files = [

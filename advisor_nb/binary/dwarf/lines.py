@@ -77,7 +77,9 @@ class Lines:
             return ()
         if (unit, scope) not in self._calls:
             caller, attributes = scopes.inlined[scope]
-            file, line, column = (attributes.get(at, (0, 0))[1] for at in (At.CALL_FILE, At.CALL_LINE, At.CALL_COLUMN))
+            file, line, column = (
+                attributes.get(at, (0, 0))[1] for at in (At.CALL_FILE, At.CALL_LINE, At.CALL_COLUMN)
+            )
             call = Place(self._routine(unit, caller), self._line_table(unit).file(file), line, column)
             # Clang inlines each OpenMP region into a wrapper, and the source has only one of the two.
             is_wrapper = "omp_outlined" in call.routine.name and "debug__" in self._routine(unit, scope).name
@@ -99,12 +101,16 @@ class Lines:
         file, line, entry = "", 0, scope
         for owner, entry, attributes in self._origins(unit, scope):  # noqa: B007
             name = name or owner.text(attributes.get(At.NAME))
-            linkage = owner.text(attributes.get(At.LINKAGE_NAME) or attributes.get(At.MIPS_LINKAGE_NAME)) or linkage
+            linkage = (
+                owner.text(attributes.get(At.LINKAGE_NAME) or attributes.get(At.MIPS_LINKAGE_NAME)) or linkage
+            )
             line = line or attributes.get(At.DECL_LINE, (0, 0))[1]
             if not file and At.DECL_FILE in attributes:
                 file = self._line_table(owner).file(attributes[At.DECL_FILE][1])
         text = demangle(linkage.decode(errors="replace")) if linkage.startswith((b"_Z", b"_R")) else None
-        return Routine(text or (name or linkage).decode(errors="replace"), file, line, 0 if line or linkage else entry)
+        return Routine(
+            text or (name or linkage).decode(errors="replace"), file, line, 0 if line or linkage else entry
+        )
 
 
 class _Scopes:

@@ -154,7 +154,9 @@ class Unit:
     def reference(self, value: Value | None) -> int | None:
         """An offset in the section. None also for a reference to another file."""
         form, number = value or (0, 0)
-        return self.offset + int(number) if form in _LOCAL_REFS else int(number) if form == _REF_ADDR else None
+        return (
+            self.offset + int(number) if form in _LOCAL_REFS else int(number) if form == _REF_ADDR else None
+        )
 
     def _indexed(self, section: str, base: At, index: int, size: int) -> int:
         return Cursor(self.sections(section), self.root[base][1] + index * size).fixed(size)

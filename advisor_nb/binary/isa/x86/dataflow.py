@@ -15,7 +15,10 @@ _BITS: Enumerated = RflagsBits
 INCREMENT_FLAGS: int = _BITS.OF | _BITS.SF | _BITS.ZF | _BITS.AF | _BITS.PF
 ALL_FLAGS: int = INCREMENT_FLAGS | _BITS.CF
 
-_SHIFTS = {getattr(Mnemonic, name) for name in ["SHL", "SAL", "SHR", "SAR", "ROL", "ROR", "RCL", "RCR", "SHLD", "SHRD"]}
+_SHIFTS = {
+    getattr(Mnemonic, name)
+    for name in ["SHL", "SAL", "SHR", "SAR", "ROL", "ROR", "RCL", "RCR", "SHLD", "SHRD"]
+}
 _IMMEDIATES = {OpKind.IMMEDIATE8TO64, OpKind.IMMEDIATE32TO64, OpKind.IMMEDIATE8TO32, OpKind.IMMEDIATE32}
 _LARGEST_STEP = {64: 1 << 20, 32: 256}
 """Small enough that the sum of steps cannot wrap around unnoticed."""

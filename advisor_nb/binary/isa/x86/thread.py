@@ -30,6 +30,7 @@ class SystemCall(IntEnum):
     GETTID = 186
     TKILL = 200
     PERF_EVENT_OPEN = 298
+    MEMFD_CREATE = 319
     CLONE3 = 435
 
 

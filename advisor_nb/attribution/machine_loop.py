@@ -1,0 +1,240 @@
+"""How many source iterations one pass through a machine loop does.
+
+That follows from two things that must agree: how far addresses advance in a pass, and how many lanes and
+copies each source operation has. Where the evidence is ambiguous the answer is None.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from functools import cached_property
+
+from advisor_nb.attribution.source_loops import LoopNest
+from advisor_nb.attribution.vectors import vector_width
+from advisor_nb.binary.code import Chain, Cost, Exit
+from advisor_nb.binary.loops import postorder
+
+_ELEMENT_BYTES = {"half": 2, "single": 4, "double": 8}
+
+
+class MachineLoop:
+    def __init__(self, nest: LoopNest, number: int) -> None:
+        self.nest, self.code, self.number = nest, nest.code, number
+        self.loop, self.source = nest.code.loops[number], nest.of_machine_loop[number]
+        self.passes = nest.passes(number)
+        self.own = nest.instructions(nest.own_blocks[number])
+        self.children = [n for n, loop in enumerate(nest.code.loops) if loop.parent == number]
+        self.strides = nest.code.strides[number]
+
+    @cached_property
+    def vector_length(self) -> float:
+        return vector_width((self.code.costs[index], 1.0) for index in self.own)[1]
+
+    @cached_property
+    def bodies(self) -> int | None:
+        """The passes that got past the test at the top, if there is one. None if it is in mid-body."""
+        edges, blocks, header = self.code.edges, self.loop.blocks, self.loop.header
+        leaves = [block for block in blocks if not blocks.issuperset(edges[block])]
+        if self.source.place is None:  # only a loop that leaves where it would go round is plain
+            return self.passes if all(header in edges[block] for block in leaves) else None
+        own = set(self.nest.own_blocks[self.number])
+        idle = {block for block in own if not any(map(self._is_body_work, self.nest.instructions([block])))}
+        top = postorder(edges, [header], idle)
+        bodies = self.passes
+        for block in leaves:
+            if block in own and self.source.is_control(
+                self.nest.chains[self.code.function.blocks[block].last]
+            ):
+                rest = postorder(edges, edges[block], blocks - {header})
+                left = sum(count for target, count in edges[block].items() if target not in blocks)
+                if left and not idle.issuperset(rest):
+                    if block not in top:
+                        return None
+                    bodies -= left
+        return bodies
+
+    def _is_body_work(self, index: int) -> bool:
+        cost, chain = self.code.costs[index], self.nest.chains[index]
+        if (self.source.statement and self.source.is_control(chain)) or self._steps(index):
+            return False
+        position, statement = self.source.position_of(chain), self.source.statement
+        if position and statement and not statement.holds(position):
+            return False
+        in_memory = (cost.load_bytes or cost.store_bytes) and (
+            not cost.on_stack or not self.strides or not self.strides.steps
+        )
+        return bool(
+            cost.flop or in_memory or is_call(self.nest, index) or (cost.intop and cost.operation != "lea")
+        )
+
+    @cached_property
+    def _element_bytes(self) -> int | None:
+        sizes = {_element_bytes(self.code.costs[index]) for index in self.own} - {None}
+        return sizes.pop() if len(sizes) == 1 else None
+
+    def _elements(self, index: int) -> tuple[int, int | None]:
+        """The bytes that an instruction moves, and the size of each element."""
+        cost = self.code.costs[index]
+        size = max(cost.load_bytes, cost.store_bytes)
+        if cost.vector_isa == "scalar":
+            return size, size
+        return size, _element_bytes(cost) or self._element_bytes or self._scalar_sizes.get(
+            self.nest.chains[index]
+        )
+
+    @cached_property
+    def _scalar_sizes(self) -> dict[Chain, int]:
+        """The element size at each position, where a scalar version of the loop shows it."""
+        sizes: dict[Chain, int] = {}
+        for index in self.source.members:
+            cost, chain = self.code.costs[index], self.nest.chains[index]
+            if (
+                cost.vector_isa == "scalar"
+                and not cost.on_stack
+                and (size := cost.store_bytes or cost.load_bytes)
+            ):
+                sizes[chain] = min(size, sizes.get(chain, size))
+        return sizes
+
+    @cached_property
+    def advance(self) -> int:
+        """A multiple of the iterations in one pass, from how far indices move. 0 if nothing tells."""
+        if self.strides is None:
+            return 0
+        steps = [
+            stride // element
+            for index, stride in self.strides.accesses.items()
+            if stride and (element := self._elements(index)[1]) and stride % element == 0
+        ]
+        step = self.source.statement.step if self.source.statement else None
+        advance = math.gcd(*steps)
+        if step and advance % step == 0:
+            advance //= step
+        if self.vector_length == 1:  # a vector loop may count its passes by one
+            advance = math.gcd(advance, *self.strides.counters)
+        return advance
+
+    @cached_property
+    def copies(self) -> Counter[tuple[Chain, str]]:
+        """How many lanes or copies one pass has of each operation that an iteration does once."""
+        copies: Counter[tuple[Chain, str]] = Counter()
+        for index in self.own:
+            chain, cost = self.nest.chains[index], self.code.costs[index]
+            if not self._is_in_body(chain):
+                continue
+            size, element = self._elements(index)
+            if cost.flop:
+                if cost.lanes == 1 < self.vector_length:  # the steps of an ordered sum get assorted columns
+                    chain = (*chain[:-1], chain[-1]._replace(column=0))
+                copies[chain, cost.operation] += cost.lanes
+            elif is_call(self.nest, index):
+                copies[chain, "call"] += 1
+            elif size and element and not cost.on_stack and self._moves(index):
+                copies[chain, "store" if cost.store_bytes else "load"] += size // element
+            elif cost.intop and not size and not self._steps(index):
+                copies[chain, f"integer {cost.operation}"] += cost.lanes
+        return copies
+
+    def _moves(self, index: int) -> bool:
+        return self.strides is None or self.strides.accesses.get(index) != 0
+
+    def _steps(self, index: int) -> bool:
+        return self.strides is not None and index in self.strides.steps
+
+    def _is_in_body(self, chain: Chain) -> bool:
+        """Whether it is in the loop's body, and in no inner loop that the compiler unrolled away."""
+        source, position = self.source, self.source.position_of(chain)
+        if position is None or not position[0]:
+            return False
+        if source.statement and (source.is_control(chain) or not source.statement.holds(position)):
+            return False
+        for depth, place in enumerate(chain[len(source.calls) :]):
+            file = self.nest.sources(place.file)
+            around = file.around((place.line, place.column)) if file else []
+            if around and (depth or (source.statement and around[-1] != source.statement)):
+                return False
+        return True
+
+    @cached_property
+    def firm_copies(self) -> list[int]:
+        """Of the operations that a compiler neither shares among iterations nor invents."""
+        return [count for (_, kind), count in self.copies.items() if kind != "load" and "integer" not in kind]
+
+    @cached_property
+    def iterations_per_pass(self) -> int | None:
+        per_pass = self._likely_iterations_per_pass()
+        if per_pass is None or per_pass < self._repeated_tests:
+            return None
+        if self.children or per_pass >= self.vector_length:
+            return per_pass
+        # Vector instructions within one iteration are plausible only beside arithmetic that is there once.
+        plain = ("load", "store", "integer")
+        is_shown = any(n == per_pass and not kind.startswith(plain) for (_, kind), n in self.copies.items())
+        return per_pass if is_shown or (math.isnan(self.vector_length) and per_pass > 1) else None
+
+    @property
+    def _repeated_tests(self) -> int:
+        """How many copies of one exit test run in every pass."""
+        blocks, edges = self.code.function.blocks, self.code.edges
+        tests = Counter(
+            self.nest.chains[blocks[block].last]
+            for block in self.nest.own_blocks[self.number]
+            if not self.loop.blocks.issuperset(edges[block])
+            and self.code.counts.executions[blocks[block].last] == self.passes
+        )
+        return max((n for chain, n in tests.items() if self.source.is_control(chain)), default=1)
+
+    def _likely_iterations_per_pass(self) -> int | None:
+        advance, copies = self.advance, self.copies
+        if self.source.place is None or (self.source.statement is None and not copies):
+            return 1 if advance == 1 and self.vector_length == 1 else None
+        if self.firm_copies:
+            per_pass = math.gcd(advance, *self.firm_copies)
+            # If every operation is there twice over, either it is so in the source or we have misread.
+            is_plain = math.gcd(*self.firm_copies) == per_pass or advance == 1
+            return per_pass if is_plain and per_pass >= self._narrowest else None
+        if advance == 1 or not copies or self.children:
+            return 1 if advance == 1 or self.children or (not advance and self.vector_length == 1) else None
+        loads = [count for (_, kind), count in copies.items() if kind == "load"]
+        per_pass = math.gcd(advance, *(loads or copies.values()))
+        return per_pass if per_pass == min(loads or copies.values()) and per_pass >= self._narrowest else None
+
+    @property
+    def _narrowest(self) -> int:
+        """Mere jitter in the copies must not make a widely unrolled loop read as not unrolled."""
+        counts = sorted(self.firm_copies or self.copies.values())
+        return counts[len(counts) // 2] // 8 + 1 if self.advance > 1 else 1
+
+    @cached_property
+    def is_jammed(self) -> bool:
+        """Whether an outer loop may have been unrolled into it, which doubles all its arithmetic."""
+        per_pass = self.iterations_per_pass or 1
+        floats = [n for (_, kind), n in self.copies.items() if kind in ("add", "multiply", "fma", "divide")]
+        others = [n for (_, kind), n in self.copies.items() if kind != "store"]
+        return (
+            self.loop.parent is not None
+            and bool(others)
+            and math.gcd(*(floats or others)) % (2 * per_pass) == 0
+        )
+
+    @cached_property
+    def contents(self) -> frozenset[object]:
+        """Which statements of the body it has."""
+        stores = {
+            chain[len(self.source.calls)].line for chain, kind in self.copies if kind in ("store", "call")
+        }
+        return frozenset(stores | {self.nest.of_machine_loop[child] for child in self.children})
+
+
+def _element_bytes(cost: Cost) -> int | None:
+    if cost.flop:
+        return _ELEMENT_BYTES.get(cost.precision)
+    return cost.vector_bytes // cost.lanes if cost.lanes > 1 and cost.operation != "logic" else None
+
+
+def is_call(nest: LoopNest, index: int) -> bool:
+    block = nest.code.function.blocks[nest.code.function.block_of[index]]
+    return index == block.last and block.exit is Exit.CALL
+
+
