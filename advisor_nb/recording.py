@@ -27,7 +27,7 @@ class CountedCode:
     function: Function
     counts: Counts
     costs: list[Cost]
-    """Of each instruction. Those that did not run may be left at nothing."""
+    """Of each instruction."""
     edges: list[dict[int, int]]
     loops: list[Loop]
     strides: list[Strides | None]

@@ -235,6 +235,4 @@ def _element_bytes(cost: Cost) -> int | None:
 
 def is_call(nest: LoopNest, index: int) -> bool:
     block = nest.code.function.blocks[nest.code.function.block_of[index]]
-    return index == block.last and block.exit is Exit.CALL
-
-
+    return index == block.last and block.exit == Exit.CALL

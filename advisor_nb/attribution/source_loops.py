@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field, replace
+from functools import cache
 
 from advisor_nb.attribution.statements import Position, SourceFile, Statement
 from advisor_nb.binary.code import Chain, Exit, Loop, Place
@@ -97,6 +98,7 @@ class LoopNest:
         for block, number in sorted(self.innermost.items()):
             self.own_blocks[number].append(block)
         self.of_machine_loop: list[SourceLoop] = []
+        self._held = cache(self._holders)
         self._identify()
         with_loops = {loop.calls for loop in self.of_machine_loop}
         trimmed = {chain: without_glue(chain, sources, with_loops) for chain in set(chains)}
@@ -147,12 +149,13 @@ class LoopNest:
         instructions = self.instructions(self.code.loops[number].blocks)
         chains = Counter(chain for index in instructions if (chain := self.chains[index]) and chain[-1].line)
         holders: dict[_Key, tuple[float, Chain]] = {}
+        total = chains.total()
         for chain, count in chains.items():
             for depth, place in enumerate(chain):
                 source = self.sources(place.file)
-                for statement in source.around(_position(place)) if source else ():
+                for statement in source.around(place[2:]) if source else ():
                     share = holders.get((chain[:depth], statement), (0.0, ()))[0]
-                    holders[chain[:depth], statement] = share + count / chains.total(), chain[: depth + 1]
+                    holders[chain[:depth], statement] = share + count / total, chain[: depth + 1]
         return holders
 
     def _by_control(self, number: int, taken: set[_Key]) -> tuple[Chain, Statement] | None:
@@ -160,7 +163,7 @@ class LoopNest:
 
         A branch that the compiler made up may carry any line, so the statement must hold the loop's code too.
         """
-        hits, holders = [], self._holders(number)
+        hits, holders = [], self._held(number)
         for chain in self._branches(number):
             for depth, place in enumerate(chain):
                 source = self.sources(place.file)
@@ -180,7 +183,7 @@ class LoopNest:
         self, number: int, around: list[SourceLoop], taken: set[_Key]
     ) -> tuple[Chain, Statement] | None:
         """The innermost statement that holds nearly all of a machine loop."""
-        holders = self._holders(number)
+        holders = self._held(number)
         holders = {key: held for key, held in holders.items() if key not in taken or key[1].has_directive}
         most = max((share for share, _ in holders.values()), default=0.0)
         held = [key for key, (share, _) in holders.items() if share > max(_MOST, most * _NEARLY_ALL)]
@@ -201,7 +204,10 @@ class LoopNest:
     def _steps_in_control(self, number: int, calls: Chain, statement: Statement) -> bool:
         strides, depth = self.code.strides[number], len(calls)
         chains = (self.chains[index] for index in (strides.steps if strides else ()))
-        return any(c[:depth] == calls and c[depth:] and statement.is_controlled_at(_position(c[depth])) for c in chains)
+        return any(
+            c[:depth] == calls and c[depth:] and statement.is_controlled_at(_position(c[depth]))
+            for c in chains
+        )
 
     def _has_children(self, number: int) -> bool:
         return len(self.own_blocks[number]) < len(self.code.loops[number].blocks)

@@ -29,7 +29,7 @@ _FORTRAN_END = re.compile(r"\s*(?:\d+\s+)?end\s*do\b", re.IGNORECASE)
 _FORTRAN_STORE = re.compile(r"\)[\w%\s]*=(?!=)")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Statement:
     start: Position
     end: Position
@@ -59,12 +59,17 @@ class SourceFile:
         self.lines = text.split("\n")
         found = _fortran_loops(self.lines, path) if self.is_fortran else _c_loops(text, self.lines)
         self.statements = sorted(found, key=lambda statement: statement.start)
+        self._on_line: dict[int, list[Statement]] = {}
+        for statement in self.statements:
+            for line in range(statement.controls[0][0][0], statement.end[0] + 1):
+                self._on_line.setdefault(line, []).append(statement)
         self._around: dict[Position, list[Statement]] = {}
 
     def around(self, position: Position) -> list[Statement]:
         """The loops that hold a position, from the outermost."""
         if position not in self._around:
-            self._around[position] = [statement for statement in self.statements if statement.holds(position)]
+            on_line = self._on_line.get(position[0], ())
+            self._around[position] = [statement for statement in on_line if statement.holds(position)]
         return self._around[position]
 
     def is_accessor(self, line: int) -> bool:

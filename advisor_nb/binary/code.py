@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
 from dataclasses import dataclass
-from enum import Enum, auto
 from functools import cached_property
 from typing import NamedTuple
 
@@ -16,17 +15,10 @@ class UncountableError(Exception):
     """The code cannot be copied safely, and must run as it is. The message says why."""
 
 
-class Exit(Enum):
-    """How control leaves a block."""
+class Exit:
+    """How control leaves a block. Plain numbers, since an Enum's members are slow to look up."""
 
-    FALL = auto()
-    JUMP = auto()
-    BRANCH = auto()
-    CALL = auto()
-    SYSTEM_CALL = auto()
-    INDIRECT_JUMP = auto()
-    RETURN = auto()
-    TRAP = auto()
+    FALL, BRANCH, CALL, SYSTEM_CALL, JUMP, INDIRECT_JUMP, RETURN, TRAP = range(8)
 
 
 class Block(NamedTuple):
@@ -34,7 +26,7 @@ class Block(NamedTuple):
 
     first: int
     last: int
-    exit: Exit
+    exit: int
     target_address: int | None
     """Where a direct jump, branch or call goes."""
     target: int | None
@@ -43,7 +35,7 @@ class Block(NamedTuple):
     @property
     def continues(self) -> bool:
         """Whether the next block may run next."""
-        return self.exit in (Exit.FALL, Exit.BRANCH, Exit.CALL, Exit.SYSTEM_CALL)
+        return self.exit <= Exit.SYSTEM_CALL
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +48,15 @@ class Function:
     may_switch: bool
     """Some code has no direct path from the entry, so its indirect jumps need not be tail calls."""
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """Columns pickle several times faster than blocks do."""
+        return _function, (
+            self.addresses,
+            list(zip(*self.blocks, strict=True)),
+            self.landing_pads,
+            self.may_switch,
+        )
+
     def instruction_at(self, link_address: int) -> int | None:
         index = bisect_left(self.addresses, link_address)
         return index if index < len(self.addresses) - 1 and self.addresses[index] == link_address else None
@@ -63,7 +64,7 @@ class Function:
     def is_return_address(self, link_address: int) -> bool:
         index = self.instruction_at(link_address)
         block = self.blocks[self.block_of[index - 1]] if index else None
-        return block is not None and block.exit is Exit.CALL and block.last + 1 == index
+        return block is not None and block.exit == Exit.CALL and block.last + 1 == index
 
     def instruction_around(self, link_address: int) -> int:
         return min(bisect_right(self.addresses, link_address), len(self.addresses) - 1) - 1
@@ -82,6 +83,12 @@ class Function:
             + ([] if block.target is None else [block.target])
             for number, block in enumerate(self.blocks)
         ]
+
+
+def _function(
+    addresses: list[int], columns: list[tuple[int, ...]], pads: dict[int, int], may_switch: bool
+) -> Function:
+    return Function(addresses, list(map(Block._make, zip(*columns, strict=True))), pads, may_switch)
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,7 @@ from __future__ import annotations
 from bisect import bisect_right
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from enum import Enum, auto
-from operator import attrgetter
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -55,16 +54,16 @@ class LaneCounter:
     lanes: int
 
 
-class Stretch(Enum):
-    PROGRAM = auto()
+class Stretch:
+    PROGRAM = 0
     """The program's own instructions, at their own distances."""
-    GLUE = auto()
+    GLUE = 1
     """Jumps and padding, with the program's registers and stack."""
-    PROBE = auto()
+    PROBE = 2
 
 
 class Mark(NamedTuple):
-    """What holds from `address` to the next mark. A tuple, because a run makes very many."""
+    """What holds from `address` to the next mark."""
 
     address: int
     instruction: int
@@ -73,7 +72,12 @@ class Mark(NamedTuple):
     """How far the counters say that the thread has come."""
     loop: LoopCounter | None
     """The counter that has been opened and not yet closed."""
-    stretch: Stretch
+    stretch: int
+
+
+MarkRow = tuple[int, int, int, LoopCounter | None, int]
+LandingRow = tuple[int, int, int, LoopCounter | None]
+"""A run makes very many marks and landings, and reads few, so they are kept as plain tuples."""
 
 
 class Landing(NamedTuple):
@@ -103,7 +107,7 @@ class Counts:
 
     executions: NDArray[np.int64]
     taken: NDArray[np.int64]
-    """For each block, how often its jump or branch was taken."""
+    """For each block, how often its jump or branch was taken, or its call did not return."""
     entries: int = 0
     full_lanes: dict[int, float] = field(default_factory=dict)
     """For masked and repeated instructions, the executions at full width that did the same work."""
@@ -136,16 +140,17 @@ class Translation:
     """By the indirect call or tail call: its first target's slot, which that target's count follows."""
     entries: dict[int, int]
     """By the patched block: where its jump leads."""
-    marks: list[Mark]
-    landings: list[Landing]
+    marks: list[MarkRow]
+    landings: list[LandingRow]
 
-    def mark_at(self, marks: list[Mark], address: int) -> Mark:
+    def mark_at(self, marks: list[MarkRow], address: int) -> Mark:
         """The state at an address that these marks cover, with the very instruction."""
-        found = bisect_right(marks, address, key=attrgetter("address")) - 1
-        while found and marks[found].stretch is Stretch.PROBE and marks[found - 1].address == address:
+        found = bisect_right(marks, address, key=itemgetter(0)) - 1
+        mark = Mark(*marks[found])
+        while found and mark.stretch == Stretch.PROBE and marks[found - 1][0] == address:
             found -= 1  # the probe has not begun
-        mark = marks[found]
-        if mark.stretch is not Stretch.PROGRAM:
+            mark = Mark(*marks[found])
+        if mark.stretch != Stretch.PROGRAM:
             return mark
         addresses = self.function.addresses
         index = bisect_right(addresses, addresses[mark.instruction] + address - mark.address) - 1
@@ -159,7 +164,7 @@ class Translation:
         return self.function.addresses[min(mark.instruction, last)]
 
     def landing(self, instruction: int) -> Landing:
-        found = self.landings[bisect_right(self.landings, instruction, key=attrgetter("instruction")) - 1]
+        found = Landing(*self.landings[bisect_right(self.landings, instruction, key=itemgetter(0)) - 1])
         distance = self.function.addresses[instruction] - self.function.addresses[found.instruction]
         return found._replace(instruction=instruction, address=found.address + distance)
 
@@ -189,12 +194,15 @@ class Translation:
                 executions[blocks[number].first : standing.instruction] += standing.threads
             else:
                 executions[standing.instruction : blocks[number].last + 1] -= standing.threads
+        for number in self.reentry.patched:
+            if number and blocks[number - 1].exit == Exit.CALL:
+                taken[number - 1] = executions[blocks[number - 1].last] - solved[Via.ENTRY, number]
         for number, tail in self.reentry.tails.items():
             calls = solved[Via.BLOCK, number]
             executions[tail] += calls
             for index in tail:
                 block = self.function.block_of[index]
-                taken[block] += calls * (index == blocks[block].last and blocks[block].exit is Exit.JUMP)
+                taken[block] += calls * (index == blocks[block].last and blocks[block].exit == Exit.JUMP)
         full_lanes = {
             index: (values[c.slot] - (0 if c.unused_slot is None else values[c.unused_slot])) / c.lanes
             for index, c in self.lane_counters.items()

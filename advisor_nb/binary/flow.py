@@ -8,9 +8,10 @@ balance. A thread that stops or starts in the middle of the function is put righ
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+import math
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from enum import IntEnum, auto
+from operator import itemgetter
 
 from advisor_nb.binary.code import Exit, Function, Loop
 
@@ -26,104 +27,92 @@ def foot(block: int) -> int:
     return 2 * block + 2
 
 
-class Via(IntEnum):
-    BLOCK = auto()
-    ENTRY = auto()
+class Via:
+    BLOCK = 0
+    ENTRY = 1
     """From outside, to the block's start."""
-    RESUME = auto()
+    RESUME = 2
     """The same, on the way back from a system call."""
-    NEXT = auto()
+    NEXT = 3
     """To the next block, without a jump."""
-    TAKEN = auto()
-    LEAVE = auto()
+    TAKEN = 4
+    LEAVE = 5
     """To outside, by a call, a return or an indirect jump. There is no place here for a counter."""
 
 
-Edge = tuple[Via, int]
+Edge = tuple[int, int]
 """A way, and the block that it belongs to."""
 
 
 @dataclass(frozen=True)
 class Flow:
-    ends: dict[Edge, tuple[int, int]]
-    measured: list[Edge]
-    """The edges outside the tree, whose counts must be supplied."""
+    nodes: int
+    measured: list[tuple[Edge, int, int]]
+    """The edges whose counts must be supplied, each with its source and its sink."""
+    tree: list[tuple[Edge, int, int]]
 
     def solve(self, counts: Mapping[Edge, int], stopped: Iterable[tuple[int, int]]) -> dict[Edge, int]:
         """Every edge's count, given the measured ones and (node, threads) that went no further."""
-        surplus = dict.fromkeys((node for ends in self.ends.values() for node in ends), 0)
+        surplus, degree, links = ([0] * self.nodes for _ in range(3))
         for node, threads in stopped:
             surplus[node] -= threads
-        tree: dict[int, list[Edge]] = {node: [] for node in surplus}
+        for edge, source, sink in self.measured:
+            surplus[source] -= counts[edge]
+            surplus[sink] += counts[edge]
+        for number, (_, source, sink) in enumerate(
+            self.tree
+        ):  # a leaf's links are then its one edge's number
+            degree[source] += 1
+            degree[sink] += 1
+            links[source] ^= number
+            links[sink] ^= number
         solved = dict(counts)
-        for edge, (source, sink) in self.ends.items():
-            if edge in counts:
-                surplus[source] -= counts[edge]
-                surplus[sink] += counts[edge]
-            else:
-                tree[source].append(edge)
-                tree[sink].append(edge)
-        leaves = [node for node, edges in tree.items() if len(edges) == 1 and node != OUTSIDE]
-        while leaves:
-            node = leaves.pop()
-            if not tree[node]:
-                continue
-            edge = tree[node].pop()
-            source, sink = self.ends[edge]
-            other = sink if node == source else source
-            solved[edge] = surplus[node] if node == source else -surplus[node]
-            surplus[other] += surplus[node]
-            if other != OUTSIDE:
-                tree[other].remove(edge)
-                if len(tree[other]) == 1:
-                    leaves.append(other)
+        for node in range(self.nodes):
+            while degree[node] == 1 and node != OUTSIDE:
+                edge, source, sink = self.tree[links[node]]
+                other, solved[edge] = (sink, surplus[node]) if node == source else (source, -surplus[node])
+                surplus[other] += surplus[node]
+                links[other] ^= links[node]
+                degree[node], degree[other] = 0, degree[other] - 1
+                node = other
         return solved
 
 
-def plan_flow(function: Function, loops: Sequence[Loop], entered: Iterable[int], free: Iterable[int]) -> Flow:
+def plan_flow(
+    function: Function, loops: Sequence[Loop], entered: Iterable[int], free: Container[int]
+) -> Flow:
     """`entered` blocks can be reached from outside. The counts of `free` blocks cost nothing."""
     blocks = function.blocks
     heat = [1.0] * len(blocks)
     for loop in loops:
         for number in loop.blocks:
             heat[number] = min(heat[number] * _PASSES_PER_ENTRY, 1e12)
-    ends: dict[Edge, tuple[int, int]] = {}
-    price: dict[Edge, float] = {}
+    edges = [(heat[number], (Via.ENTRY, number), OUTSIDE, head(number)) for number in entered]
+    for number, (_, _, way_out, _, target) in enumerate(blocks):
+        here, source, following = heat[number], foot(number), number + 1
+        edges.append((0.0 if number in free else here, (Via.BLOCK, number), source - 1, source))
+        if way_out in (Exit.FALL, Exit.BRANCH):
+            price, sink = (
+                (min(here, heat[following]), head(following)) if following < len(blocks) else (1.0, OUTSIDE)
+            )
+            edges.append((price * (1.01 if way_out == Exit.FALL else 0.6), (Via.NEXT, number), source, sink))
+        if way_out in (Exit.JUMP, Exit.BRANCH):  # a counter on a taken branch needs a jump more
+            price, sink = (1.0, OUTSIDE) if target is None else (min(here, heat[target]), head(target))
+            edges.append((price * (1.1 if sink < source else 0.9), (Via.TAKEN, number), source, sink))
+        elif way_out != Exit.FALL:
+            edges.append((math.inf, (Via.LEAVE, number), source, OUTSIDE))
+            if way_out == Exit.SYSTEM_CALL and following < len(blocks):
+                edges.append((here, (Via.RESUME, following), OUTSIDE, head(following)))
 
-    def add(edge: Edge, source: int, sink: int, cost: float) -> None:
-        ends[edge], price[edge] = (source, sink), cost
-
-    for number in entered:
-        add((Via.ENTRY, number), OUTSIDE, head(number), heat[number])
-    for number, block in enumerate(blocks):
-        add((Via.BLOCK, number), head(number), foot(number), heat[number])
-        if block.exit not in (Exit.FALL, Exit.JUMP, Exit.BRANCH):
-            add((Via.LEAVE, number), foot(number), OUTSIDE, float("inf"))
-            if block.exit is Exit.SYSTEM_CALL and number + 1 < len(blocks):
-                add((Via.RESUME, number + 1), OUTSIDE, head(number + 1), heat[number])
-            continue
-        ways = []
-        if block.exit is not Exit.JUMP:
-            ways.append((Via.NEXT, number + 1 if number + 1 < len(blocks) else None, 0.6))
-        if block.exit is not Exit.FALL:  # a counter on a taken branch needs a jump more
-            ways.append((Via.TAKEN, block.target, 1.1 if (block.target or 0) <= number else 0.9))
-        for via, target, share in ways:
-            cost = 1.0 if target is None else min(heat[number], heat[target])
-            sink = OUTSIDE if target is None else head(target)
-            add((via, number), foot(number), sink, cost * (share if len(ways) == 2 else 1.01))
-    for number in free:
-        price[Via.BLOCK, number] = 0.0
-
+    edges.sort(key=itemgetter(0), reverse=True)
     group = list(range(foot(len(blocks))))
-    measured = []
-    for edge in sorted(price, key=price.__getitem__, reverse=True):
-        source, sink = ends[edge]
-        while group[source] != source:
-            group[source] = source = group[group[source]]
-        while group[sink] != sink:
-            group[sink] = sink = group[group[sink]]
-        if source == sink:
-            measured.append(edge)
-        else:
-            group[max(source, sink)] = min(source, sink)
-    return Flow(ends, measured)
+    measured, tree = [], []
+    for _, edge, source, sink in edges:
+        one, other = source, sink
+        while group[one] != one:
+            group[one] = one = group[group[one]]
+        while group[other] != other:
+            group[other] = other = group[group[other]]
+        (measured if one == other else tree).append((edge, source, sink))
+        group[one] = other
+    return Flow(len(group), measured, tree)

@@ -44,7 +44,7 @@ class Binary:
         self.frames = Frames(self.elf, isa.FRAME_POINTER)
         self.starts, self.ends, self._limits = self._bounds()
         self._plans: dict[int, Plan | UncountableError] = {}
-        self._costs: dict[tuple[int, int], Cost] = {}
+        self._costs: dict[int, list[Cost]] = {}
 
     def _bounds(self) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.int64]]:
         """Starts, ends, and the addresses where something else begins."""
@@ -184,10 +184,11 @@ class Binary:
         )
         return Plan(decoded, plan_reentry(decoded.function, limit if padded else end, isa.JUMP_SIZE))
 
-    def cost(self, number: int, instruction: int) -> Cost:
-        if (cost := self._costs.get((number, instruction))) is None:
-            cost = self._costs[number, instruction] = isa.cost_of(self.plan(number).decoded, instruction)
-        return cost
+    def costs(self, number: int) -> list[Cost]:
+        if number not in self._costs:
+            decoded = self.plan(number).decoded
+            self._costs[number] = [isa.cost_of(decoded, index) for index in range(len(decoded.instructions))]
+        return self._costs[number]
 
     @cached_property
     def linkage_table(self) -> range:

@@ -27,7 +27,7 @@ class Reentry:
         block = function.blocks[number]
         if instruction in self.covered:
             return instruction == block.first and number in self.patched
-        return (instruction == block.last and block.exit is Exit.CALL) or any(
+        return (instruction == block.last and block.exit == Exit.CALL) or any(
             instruction in tail for tail in self.tails.values()
         )
 
@@ -35,7 +35,7 @@ class Reentry:
 def plan_reentry(function: Function, limit: int, jump_size: int) -> Reentry:
     """`limit` is the address before which patches must end: the function's end, or that of its padding."""
     blocks, addresses = function.blocks, function.addresses
-    calls = [number for number, block in enumerate(blocks[:-1]) if block.exit is Exit.CALL]
+    calls = [number for number, block in enumerate(blocks[:-1]) if block.exit == Exit.CALL]
     needed = {
         0,
         *(blocks[n + 1].first for n in calls),
@@ -83,6 +83,6 @@ def _runs_into(function: Function, index: int) -> int | None:
     block = function.blocks[function.block_of[index]]
     if index < block.last or block.exit in (Exit.FALL, Exit.CALL, Exit.SYSTEM_CALL):
         return index + 1 if index + 2 < len(function.addresses) else None
-    if block.exit is Exit.BRANCH or (block.exit is Exit.INDIRECT_JUMP and function.may_switch):
+    if block.exit == Exit.BRANCH or (block.exit == Exit.INDIRECT_JUMP and function.may_switch):
         raise UncountableError("no room for a jump after a call")
     return None if block.target is None else function.blocks[block.target].first

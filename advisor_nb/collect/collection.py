@@ -5,7 +5,7 @@ from __future__ import annotations
 import mmap
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 
@@ -39,7 +39,8 @@ class Collection:
         self._starting: set[Process] = set()
         """Programs that have their door, and are on their way to it."""
 
-    def run(self, is_over: Callable[[], bool]) -> None:
+    def run(self, is_over: Callable[[], bool], spare_work: Iterator[bool]) -> None:
+        """`spare_work` is done in steps while the target leaves a CPU free, as long as it yields True."""
         tracer, noted_ns = self.tracer, time.monotonic_ns()
         while True:
             while tracer.receive(block=False):
@@ -56,6 +57,13 @@ class Collection:
                 for process in {thread.process for thread in tracer.threads.values()}:
                     process.note_linkage()
             tracer.resume_all()
+            while (
+                self.sampler.has_spare_cpu
+                and self.sampler.wait_s() > 0
+                and signal.SIGCHLD not in signal.sigpending()
+                and next(spare_work)
+            ):
+                pass
             if not tracer.knocks:
                 signal.sigtimedwait([signal.SIGCHLD], max(self.sampler.wait_s(), 0.0))
         self.end_ns = self.end_ns or time.monotonic_ns()

@@ -9,7 +9,7 @@ from operator import attrgetter
 from advisor_nb import door_layout as layout
 from advisor_nb.binary import isa
 from advisor_nb.binary.code import UncountableError
-from advisor_nb.binary.counters import FIRST_SLOT, Mark, Translation
+from advisor_nb.binary.counters import FIRST_SLOT, Mark, MarkRow, Translation
 from advisor_nb.collect import banks
 from advisor_nb.collect.modules import Module, Modules
 from advisor_nb.collect.patches import Caller, Patches
@@ -27,7 +27,7 @@ class Piece:
     module: Module
     number: int
     translation: Translation
-    marks: list[Mark]
+    marks: list[MarkRow]
     arrival: tuple[int, int] | None = None
     """For a stub: the instruction that it leads to, and the slot that counts its use."""
 

@@ -107,6 +107,6 @@ def _calls(
             target = block.target_address + module.bias
             if (pointer := module.binary.linkage_slot(block.target_address)) is not None:
                 target = module.imported(pointer)
-            yield number, target, ran if block.exit is Exit.CALL else int(counts.taken[number])
-        if number + 1 == len(function.blocks) and block.continues and block.exit is not Exit.CALL:
+            yield number, target, ran if block.exit == Exit.CALL else int(counts.taken[number])
+        if number + 1 == len(function.blocks) and block.continues and block.exit != Exit.CALL:
             yield number, function.addresses[-1] + module.bias, ran - int(counts.taken[number])

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from advisor_nb.binary import isa
-from advisor_nb.binary.code import Block, Cost, Exit
+from advisor_nb.binary.code import Block, Exit
 from advisor_nb.binary.counters import Counts
 from advisor_nb.binary.demangle import demangle
 from advisor_nb.binary.loops import find_loops
@@ -19,9 +19,27 @@ from advisor_nb.collect.collection import Collection
 from advisor_nb.recording import Call, CountedCode, FunctionRecord, ModuleRecord, Recording, Source, Stack
 
 _LARGEST_SOURCE = 16 << 20
-_FORK = re.compile("GOMP_(parallel|task(loop)?$|teams_reg)|__kmpc_fork_(call|teams)")
-_NOTHING = Cost()
+_FORKS = {"GOMP_(parallel|task(loop)?$|teams_reg)": 0, "__kmpc_fork_(call|teams)": 2}
+"""The runtime functions that take an outlined body, and which of their arguments it is."""
 _Id = tuple[Binary | str, int]
+
+
+def prepare(collection: Collection) -> Iterator[bool]:
+    """Do ahead, a little at each step, what `report` needs whatever the counts. Yields whether there is more."""
+    done: set[tuple[Binary, int]] = set()
+    while True:
+        for process in {thread.process for thread in collection.tracer.threads.values()}:
+            for module in list(process.modules.loaded):
+                binary = module.binary
+                for number in [number for number in module.translations if (binary, number) not in done]:
+                    done.add((binary, number))
+                    binary.costs(number)
+                    _name(binary, number)
+                    if binary.lines:
+                        for address in binary.plan(number).decoded.function.addresses[:-1]:
+                            binary.lines.at(address)
+                    yield True
+        yield False
 
 
 def report(collection: Collection, system_time_s: float, exit_status: int = 0) -> Recording:
@@ -54,8 +72,8 @@ def report(collection: Collection, system_time_s: float, exit_status: int = 0) -
         function = caller[0].plan(caller[1]).decoded.function
         block = function.blocks[block_number]
         site = (ids[caller], function.addresses[block.last])
-        calls.append(Call(site, ids[callee], count, "call" if block.exit is Exit.CALL else "jump"))
-        if _FORK.match(functions[ids[callee]].name) and (body := _forked(*caller, block)) in ids:
+        calls.append(Call(site, ids[callee], count, "call" if block.exit == Exit.CALL else "jump"))
+        if (body := _forked(*caller, block, functions[ids[callee]].name)) and body in ids:
             calls.append(Call(site, ids[body], count, "fork"))
     sites = [(ids[owner, number], address) for owner, number, address in stacks.frames]
     files = {place.file for f in functions for chain in set(f.places.values()) for place in chain}
@@ -86,22 +104,22 @@ def _code(binary: Binary, number: int, counts: Counts) -> CountedCode:
     cyclic = any(target <= source for source, targets in enumerate(edges) for target in targets)
     loops = find_loops(edges) if cyclic else []
     ran = counts.executions.tolist()
-    costs = [
-        binary.cost(number, index) if count or has_lines else _NOTHING for index, count in enumerate(ran)
-    ]
     strides = [
         isa.find_strides(decoded, loop) if has_lines or ran[function.blocks[loop.header].first] else None
         for loop in loops
     ]
-    return CountedCode(function, counts, costs, edges, loops, strides)
+    return CountedCode(function, counts, binary.costs(number), edges, loops, strides)
 
 
-def _forked(binary: Binary, number: int, block: Block) -> _Id:
-    """The function whose address the block takes, which is the parallel region's outlined body."""
-    for address in isa.constants(binary.plan(number).decoded, block):
-        if (body := binary.function_at(address)) is not None and binary.starts[body] == address:
-            return binary, body
-    return binary, -2
+def _forked(binary: Binary, number: int, block: Block, callee: str) -> _Id | None:
+    """If the block asks an OpenMP runtime for a parallel region or task, that region's outlined body."""
+    for pattern, position in _FORKS.items():
+        if re.match(pattern, callee):
+            address = isa.constant_argument(binary.plan(number).decoded, block.last, position)
+            body = None if address is None else binary.function_at(address)
+            if body is not None and binary.starts[body] == address:
+                return binary, body
+    return None
 
 
 def _name(binary: Binary, number: int) -> str:

@@ -49,6 +49,7 @@ class Sampler:
         """Threads without a ring, and the CPU time of theirs that samples already stand for."""
         self._rows = array("q")
         self._slowings = 0
+        self.has_spare_cpu = False
         self._pauses: list[tuple[int, int]] = []
         self._last_ns = time.monotonic_ns()
         self.method = "perf_event_open" if use_perf else "ptrace"
@@ -75,6 +76,7 @@ class Sampler:
                 self._totals.warn("Some samples were lost, as the collector fell behind: times are too low.")
 
     def note_pause(self, start_ns: int, end_ns: int) -> None:
+        self.has_spare_cpu = False
         self._pauses.append((start_ns, end_ns))
 
     @property
@@ -88,10 +90,13 @@ class Sampler:
         return interval_s - (time.monotonic_ns() - self._last_ns) / 1e9
 
     def collect(self, tracer: Tracer) -> None:
-        self._last_ns = time.monotonic_ns()
+        before_ns, self._last_ns, known = self._last_ns, time.monotonic_ns(), len(self._rows)
         self.drain()
         if self._polled:
             self._poll(tracer)
+        busy_threads = len(set(self._rows[known + 2 :: 4]))
+        is_settled = not self._pauses or self._pauses[-1][1] < before_ns  # one knock brings another
+        self.has_spare_cpu = is_settled and busy_threads < len(os.sched_getaffinity(0))
         steps = _SAMPLES_BEFORE_SLOWING
         later = max(self._slowings - len(steps) + 1, 0)
         if (

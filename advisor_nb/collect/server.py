@@ -16,7 +16,7 @@ from advisor_nb.collect.collection import Collection
 from advisor_nb.collect.messages import Attach, Launch
 from advisor_nb.collect.modules import Binaries
 from advisor_nb.collect.process import Process
-from advisor_nb.collect.report import report
+from advisor_nb.collect.report import prepare, report
 from advisor_nb.collect.sampling import perf_is_allowed
 from advisor_nb.collect.threads import Thread
 from advisor_nb.errors import AdvisorError, CollectionError, UsageError
@@ -63,7 +63,7 @@ class Server:
         tracer.awaited.add(pid)
         os.write(release, b"!")
         self._connection.send(pid)
-        collection.run(lambda: pid in tracer.exits)
+        collection.run(lambda: pid in tracer.exits, prepare(collection))
         if reason := os.read(failure, 1000).decode():
             raise UsageError(f"cannot run {request.argv[0]}: {reason}")
         status, system_time_s = tracer.exits[pid]
@@ -109,7 +109,7 @@ class Server:
         collection.on_begin = lambda: system_times.append(_system_time_s(pid))
         collection.on_end = collection.on_begin
         self._connection.send(None)
-        collection.run(lambda: not (self._kernel and self._kernel.threads))
+        collection.run(lambda: not (self._kernel and self._kernel.threads), prepare(collection))
         if len(system_times) < 2:
             raise CollectionError("the process ended during the collection")
         return report(collection, system_times[1] - system_times[0])

@@ -29,7 +29,7 @@ def before_delivery(thread: Thread) -> None:
         loop_start = mark.loop.start_slot, int(process.banks.views[thread.bank][mark.loop.start_slot])
     shown = registers.pc
     # A kernel must go on if the collector dies during the handler, and only its copy is sure to be whole.
-    if mark.stretch is not Stretch.PROBE and not process.is_kernel:
+    if mark.stretch != Stretch.PROBE and not process.is_kernel:
         shown = translation.function.addresses[mark.instruction] + module.bias
     standing = (translation, process.standing(thread, mark, 1))
     thread.interruptions.append(Interruption(registers.sp, registers.pc, shown, standing, loop_start))

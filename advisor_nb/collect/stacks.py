@@ -162,9 +162,9 @@ class Stacks:
         if process.copies and (piece := process.copies.piece_at(pc)):
             mark = piece.mark_at(pc)
             link_address = piece.translation.link_address(mark)
-            rule = Rule() if mark.stretch is Stretch.PROBE else piece.module.binary.frames.rule(link_address)
+            rule = Rule() if mark.stretch == Stretch.PROBE else piece.module.binary.frames.rule(link_address)
             # An interrupt lands after the instruction that took the time.
-            in_probe = piece.mark_at(max(pc - 1, piece.start)).stretch is Stretch.PROBE
+            in_probe = piece.mark_at(max(pc - 1, piece.start)).stretch == Stretch.PROBE
             frame = self._in_function(piece.module, piece.number, link_address)
             return _Step(frame, rule, in_probe, piece.module.is_counted(piece.number))
         if process.copies and process.copies.patches.owns(pc):

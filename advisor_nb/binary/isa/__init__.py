@@ -1,11 +1,10 @@
 """All that depends on the instruction set. The rest of the package uses only these names."""
 
 from advisor_nb.binary.isa.x86.cost import cost_of
-from advisor_nb.binary.isa.x86.dataflow import find_strides
+from advisor_nb.binary.isa.x86.dataflow import constant_argument, find_strides
 from advisor_nb.binary.isa.x86.decode import (
     ELF_MACHINE,
     Decoded,
-    constants,
     decode,
     is_padding,
     jump_targets,
@@ -44,7 +43,7 @@ __all__ = [
     "Registers",
     "SystemCall",
     "build_door",
-    "constants",
+    "constant_argument",
     "cost_of",
     "decode",
     "dispatch_stub",

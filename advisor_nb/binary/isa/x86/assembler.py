@@ -39,6 +39,9 @@ def in_bank(slot: int) -> MemoryOperand:
     return MemoryOperand(displ=8 * slot, displ_size=8, seg=Register.GS)
 
 
+_COUNT = encode(Instruction.create_mem(Code.INC_RM64, in_bank(0)))
+
+
 @cache
 def _branch(code: Enumerated) -> bytes:
     return encode(Instruction.create_branch(code, 0))
@@ -130,6 +133,10 @@ class Assembler:
 
     def increment(self, place: MemoryOperand) -> None:
         self.emit(Instruction.create_mem(Code.INC_RM64, place))
+
+    def count(self, slot: int) -> None:
+        """Add 1 to a counter. This is so common that only its displacement is encoded each time."""
+        self.code += _COUNT[:-4] + _REL32.pack(8 * slot)
 
     def push(self, *registers: Enumerated) -> None:
         for register in registers:

@@ -10,6 +10,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 from functools import cache
+from operator import attrgetter
 
 from iced_x86 import (
     Instruction,
@@ -55,6 +56,15 @@ _VECTOR_INTEGER = re.compile(
     "|S(?:LL|RL|RA)V?|RO[LR]V?|DP(?:BUS|WSS))([BWDQ])"
 )
 _SCALAR_MOVES = re.compile(r".*S[SDH](2.*)?|V?MOV[DQW]|V?MOV[HL]P[SD]|V?P(INSR|EXTR).|V?(INSERT|EXTRACT)PS")
+
+_DOT_PRODUCTS = (Mnemonic.DPPS, Mnemonic.DPPD, Mnemonic.VDPPS, Mnemonic.VDPPD)
+
+_DECIDING = attrgetter(
+    *["code", "is_broadcast", "op0_kind", "op1_kind", "op2_kind", "op3_kind"],
+    *["op0_register", "op1_register", "op2_register", "memory_base", "memory_index"],
+)
+"""All that an instruction's cost depends on, but for a dot product's mask."""
+_COSTS: dict[tuple[object, ...], Cost] = {}
 
 
 @dataclass(frozen=True)
@@ -127,13 +137,32 @@ def mask_lanes(instruction: Instruction) -> int:
 def cost_of(decoded: Decoded, index: int) -> Cost:
     """The cost with all lanes active. For a repeated string instruction, that of one element."""
     instruction = decoded.instructions[index]
+    *form, first, second, third, base, indexed = _DECIDING(instruction)
+    in_frame = base == Register.RSP or (base == Register.RBP and decoded.has_frame_pointer)
+    key = (
+        *form,
+        first == second,
+        second == third,
+        first == Register.RSP,
+        in_frame,
+        base == Register.RIP,
+        not indexed,
+    )
+    if (cost := _COSTS.get(key)) is None:
+        cost = _work_out(decoded, instruction)
+        if instruction.mnemonic not in _DOT_PRODUCTS:
+            _COSTS[key] = cost
+    return cost
+
+
+def _work_out(decoded: Decoded, instruction: Instruction) -> Cost:
     kind = _kind(instruction.mnemonic)
     width = 0 if kind.scalar else _vector_bytes(instruction)
     lanes = 1 if not width else width // kind.element_bytes if kind.element_bytes else 0
     flop, intop = kind.flop * lanes, kind.intop * lanes
     if intop and not _is_arithmetic(instruction):
         intop = 0
-    if instruction.mnemonic in (Mnemonic.DPPS, Mnemonic.DPPD, Mnemonic.VDPPS, Mnemonic.VDPPD):
+    if instruction.mnemonic in _DOT_PRODUCTS:
         products = (instruction.immediate8 >> 4 & (1 << 16 // kind.element_bytes) - 1).bit_count()
         flop = max(2 * products - 1, 0) * width // 16
 

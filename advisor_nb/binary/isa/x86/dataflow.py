@@ -1,4 +1,4 @@
-"""Where the flags are free to change, and how a loop's registers advance."""
+"""Where the flags are free to change, and how a loop's registers advance, and what a call is given."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ _SHIFTS = {
     for name in ["SHL", "SAL", "SHR", "SAR", "ROL", "ROR", "RCL", "RCR", "SHLD", "SHRD"]
 }
 _IMMEDIATES = {OpKind.IMMEDIATE8TO64, OpKind.IMMEDIATE32TO64, OpKind.IMMEDIATE8TO32, OpKind.IMMEDIATE32}
+_ARGUMENTS = (Register.RDI, Register.RSI, Register.RDX)
 _LARGEST_STEP = {64: 1 << 20, 32: 256}
 """Small enough that the sum of steps cannot wrap around unnoticed."""
 
@@ -42,14 +43,14 @@ def flags_are_dead(decoded: Decoded, index: int, flags: int) -> bool:
                 flags &= ~written  # type: ignore[operator]
                 if not flags:
                     break
-        if not flags or block.exit is Exit.TRAP:
+        if not flags or block.exit == Exit.TRAP:
             continue
         if block.exit in (Exit.CALL, Exit.RETURN):
             if decoded.hand_written or flags & _BITS.CF:
                 return False
             continue
         successors = function.successors[number]
-        if len(successors) < (2 if block.exit is Exit.BRANCH else 1):
+        if len(successors) < (2 if block.exit == Exit.BRANCH else 1):
             return False
         for successor in successors:
             if (successor, flags) not in seen:
@@ -138,10 +139,35 @@ def _ends_loop(decoded: Decoded, loop: Loop, register: Enumerated) -> bool:
     """Whether an exit tests the register, so that it cannot go round all its 32 bits."""
     for number in loop.blocks:
         block = decoded.function.blocks[number]
-        if block.exit is Exit.BRANCH and not loop.blocks.issuperset(decoded.function.successors[number]):
+        if block.exit == Exit.BRANCH and not loop.blocks.issuperset(decoded.function.successors[number]):
             for test in reversed(decoded.instructions[block.first : block.last]):
                 if test.rflags_modified:
                     if register in map(RegisterExt.full_register, (test.op0_register, test.op1_register)):
                         return True
                     break
     return False
+
+
+def constant_argument(decoded: Decoded, call: int, position: int) -> int | None:
+    """The address that a call is given, following moves back through the instructions before it."""
+    wanted: object = _ARGUMENTS[position]
+    for instruction in reversed(decoded.instructions[:call]):
+        if (
+            instruction.op_count
+            and _operand(instruction, 0) == wanted
+            and INFO.info(instruction).op0_access in WRITES
+        ):
+            if instruction.mnemonic == Mnemonic.LEA and instruction.is_ip_rel_memory_operand:
+                return instruction.ip_rel_memory_address
+            if instruction.mnemonic != Mnemonic.MOV:
+                return None
+            if instruction.op1_kind in _IMMEDIATES:
+                return instruction.immediate(1)
+            wanted = _operand(instruction, 1)
+    return None
+
+
+def _operand(instruction: Instruction, number: int) -> object:
+    if instruction.op_kind(number) == OpKind.MEMORY:
+        return instruction.memory_base, instruction.memory_index, instruction.memory_displacement
+    return RegisterExt.full_register(instruction.op_register(number))

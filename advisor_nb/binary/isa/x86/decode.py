@@ -5,12 +5,15 @@ from __future__ import annotations
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
+from itertools import pairwise
+from operator import attrgetter
 
 from iced_x86 import Code, Decoder, FlowControl, Instruction, Mnemonic, OpKind, Register
 
 from advisor_nb.binary.code import Block, Exit, Function, UncountableError
 from advisor_nb.binary.dwarf.frames import CallSite
+from advisor_nb.binary.isa.x86.assembler import Enumerated
 from advisor_nb.binary.loops import postorder
 
 ELF_MACHINE = 62
@@ -35,7 +38,8 @@ _REFUSED = {
     Mnemonic.TDPBF16PS: "the work of its AMX tiles is not known",
     Mnemonic.TDPFP16PS: "the work of its AMX tiles is not known",
 }
-_NOTABLE = {*_REFUSED, Mnemonic.HLT}
+_MASKED_MOVES = {Mnemonic.VMASKMOVPS, Mnemonic.VMASKMOVPD, Mnemonic.VPMASKMOVD, Mnemonic.VPMASKMOVQ}
+_NOTABLE = {*_REFUSED, *_MASKED_MOVES, Mnemonic.HLT}
 _NEAR = {Code.CALL_REL32_64, Code.CALL_RM64, Code.JMP_RM64, Code.JMP_REL8_64, Code.JMP_REL32_64}
 
 
@@ -46,6 +50,8 @@ class Decoded:
     instructions: list[Instruction]
     displacements: list[int]
     """Where `raw` has a 32-bit displacement from the instruction pointer."""
+    varying: list[int]
+    """The instructions whose cost depends on a mask or a repeat count."""
     hand_written: bool
     """It may pass values in the flags, which compiled code never does."""
 
@@ -61,7 +67,7 @@ class Decoded:
         """Whether the code goes on after these bytes. A call there is taken not to return."""
         for block in reversed(self.function.blocks):
             if not _only_pads(self.instructions, block):
-                return block.continues and block.exit is not Exit.CALL
+                return block.continues and block.exit != Exit.CALL
         return True
 
 
@@ -73,26 +79,28 @@ def decode(
     hand_written: bool,
 ) -> Decoded:
     end = address + len(raw)
-    decoder = Decoder(64, raw, ip=address)
-    instructions: list[Instruction] = []
-    displacements, taken_addresses = [], []
-    exits: dict[int, tuple[Exit, int | None]] = {}
-    for instruction in decoder:
-        if instruction.flow_control != FlowControl.NEXT or instruction.mnemonic in _NOTABLE:
-            if (found := _exit_of(instruction, is_code)) is not None:
-                exits[len(instructions)] = found
-        if instruction.is_ip_rel_memory_operand:
-            position = decoder.get_constant_offsets(instruction).displacement_offset
-            displacements.append(instruction.ip - address + position)
-            if address < instruction.ip_rel_memory_address < end:
-                if instruction.mnemonic != Mnemonic.LEA:
-                    raise UncountableError("it holds data among its instructions")
-                taken_addresses.append(instruction.ip_rel_memory_address)
-        if instruction.segment_prefix == Register.GS:
-            raise UncountableError("it uses the gs register")
-        instructions.append(instruction)
-
+    instructions = list(Decoder(64, raw, ip=address))
     addresses = [instruction.ip for instruction in instructions]
+    if Register.GS in map(attrgetter("segment_prefix"), instructions):
+        raise UncountableError("it uses the gs register")
+    varying, exits = [], {}
+    for index, code in enumerate(map(attrgetter("code"), instructions)):
+        if _is_notable(code):
+            if found := _exit_of(instructions[index], is_code):
+                exits[index] = found
+            elif _varies(instructions[index]):
+                varying.append(index)
+    displacements, taken_addresses = [], []
+    for instruction in filter(attrgetter("is_ip_rel_memory_operand"), instructions):
+        again = Decoder(64, raw[instruction.ip - address : instruction.next_ip - address])
+        displacements.append(
+            instruction.ip - address + again.get_constant_offsets(again.decode()).displacement_offset
+        )
+        if address < instruction.ip_rel_memory_address < end:
+            if instruction.mnemonic != Mnemonic.LEA:
+                raise UncountableError("it holds data among its instructions")
+            taken_addresses.append(instruction.ip_rel_memory_address)
+
     index_at = {place: index for index, place in enumerate(addresses)}
     for index, (kind, target) in exits.items():  # glibc jumps over a lock prefix while it has one thread
         if target is not None and target - 1 in index_at and raw[target - 1 - address] == _LOCK_PREFIX:
@@ -105,9 +113,9 @@ def decode(
     firsts = sorted({0, len(instructions), *(index_at[t] for t in targets), *(index + 1 for index in exits)})
     block_at = {addresses[first]: number for number, first in enumerate(firsts[:-1])}
     blocks = []
-    for first, stop in zip(firsts, firsts[1:], strict=False):
+    for first, stop in pairwise(firsts):
         kind, target = exits.get(stop - 1, (Exit.FALL, None))
-        inside = block_at.get(target) if target is not None and kind is not Exit.CALL else None
+        inside = block_at.get(target) if target is not None and kind != Exit.CALL else None
         blocks.append(Block(first, stop - 1, kind, target, inside))
 
     pads = {}
@@ -118,21 +126,50 @@ def decode(
             number += 1
     addresses.append(end)
     function = Function(addresses, blocks, pads, may_switch=False)
-    if any(block.exit is Exit.INDIRECT_JUMP for block in blocks):
+    if any(block.exit == Exit.INDIRECT_JUMP for block in blocks):
         reached = set(postorder(function.successors, [0, *pads.values()]))
         hidden = (block for number, block in enumerate(blocks) if number not in reached)
         if taken_addresses or not all(_only_pads(instructions, block) for block in hidden):
             function = replace(function, may_switch=True)
     elif taken_addresses:
         raise UncountableError("it takes the address of its own middle, which may be data")
-    return Decoded(function, raw, instructions, displacements, hand_written)
+    return Decoded(function, raw, instructions, displacements, varying, hand_written)
+
+
+@cache
+def _is_notable(code: Enumerated) -> bool:
+    """Whether an instruction of this form may need more than copying."""
+    form = Instruction()
+    form.code = code
+    return (
+        form.flow_control != FlowControl.NEXT
+        or form.mnemonic in _NOTABLE
+        or form.is_string_instruction
+        or form.op_code().can_use_op_mask_register
+        or form.is_vsib
+    )
+
+
+def mask_of(instruction: Instruction) -> Enumerated | None:
+    """The register that chooses the instruction's active lanes."""
+    if instruction.has_op_mask:
+        return instruction.op_mask
+    if instruction.is_vsib:
+        return instruction.op2_register
+    return instruction.op1_register if instruction.mnemonic in _MASKED_MOVES else None
+
+
+def _varies(instruction: Instruction) -> bool:
+    if instruction.is_string_instruction:
+        return instruction.has_rep_prefix or instruction.has_repne_prefix
+    return mask_of(instruction) is not None
 
 
 def _only_pads(instructions: list[Instruction], block: Block) -> bool:
     return all(i.mnemonic in _PADDING for i in instructions[block.first : block.last + 1])
 
 
-def _exit_of(instruction: Instruction, is_code: Callable[[int], bool]) -> tuple[Exit, int | None] | None:
+def _exit_of(instruction: Instruction, is_code: Callable[[int], bool]) -> tuple[int, int | None] | None:
     mnemonic = instruction.mnemonic
     if mnemonic in _REFUSED:
         raise UncountableError(_REFUSED[mnemonic])
@@ -161,16 +198,6 @@ def jump_targets(raw: bytes, address: int) -> list[int]:
         instruction.near_branch_target
         for instruction in Decoder(64, raw, ip=address)
         if instruction.op_count and instruction.op0_kind == OpKind.NEAR_BRANCH64
-    ]
-
-
-def constants(decoded: Decoded, block: Block) -> list[int]:
-    """The addresses that a block may put in registers."""
-    return [
-        instruction.ip_rel_memory_address if instruction.mnemonic == Mnemonic.LEA else instruction.immediate32
-        for instruction in decoded.instructions[block.first : block.last]
-        if instruction.code == Code.MOV_R32_IMM32
-        or (instruction.mnemonic == Mnemonic.LEA and instruction.is_ip_rel_memory_operand)
     ]
 
 

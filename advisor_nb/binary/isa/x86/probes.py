@@ -8,14 +8,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from iced_x86 import Code, Instruction, MemoryOperand, MemorySizeExt, Mnemonic, OpKind, RegisterExt
+from iced_x86 import Code, Instruction, MemoryOperand, MemorySizeExt, OpKind, RegisterExt
 from iced_x86 import Register as R
 
 from advisor_nb.binary.counters import LoopCounter
 from advisor_nb.binary.isa.x86.assembler import RED_ZONE, Assembler, Enumerated, at, in_bank
+from advisor_nb.binary.isa.x86.decode import mask_of
 from advisor_nb.binary.isa.x86.door import Door
-
-MASKED_MOVES = {Mnemonic.VMASKMOVPS, Mnemonic.VMASKMOVPD, Mnemonic.VPMASKMOVD, Mnemonic.VPMASKMOVQ}
 
 Done = Callable[[], None]
 """Called at the very place where a probe has taken effect."""
@@ -40,7 +39,7 @@ def add(a: Assembler, slot: int, register: Enumerated | None, flags_dead: bool, 
     """Add a register, or else 1, to a counter."""
     if flags_dead:
         if register is None:
-            a.increment(in_bank(slot))
+            a.count(slot)
         else:
             a.binary(Code.ADD_RM64_R64, in_bank(slot), register)
         done()
@@ -75,15 +74,6 @@ def close_loop(a: Assembler, counter: LoopCounter, flags_dead: bool, done: Done)
             a.unary(Code.NEG_RM32, narrow)
         a.binary(Code.ADD_RM64_R64, in_bank(counter.end_slot), spare)
         done()
-
-
-def mask_of(instruction: Instruction) -> Enumerated | None:
-    """The register that chooses the instruction's active lanes."""
-    if instruction.has_op_mask:
-        return instruction.op_mask
-    if instruction.is_vsib:
-        return instruction.op2_register
-    return instruction.op1_register if instruction.mnemonic in MASKED_MOVES else None
 
 
 def add_active_lanes(a: Assembler, slot: int, instruction: Instruction, lanes: int, flags_dead: bool) -> None:
@@ -128,7 +118,7 @@ def note_target(
         a.load(R.RAX, target_operand(instruction, bias, skip + 8))
     a.binary(Code.CMP_RM64_R64, in_bank(slot), register)
     a.branch(Code.JNE_REL32_64, ("other target", slot))
-    a.increment(in_bank(slot + 1))
+    a.count(slot + 1)
     a.label(("noted", slot))
     if in_memory:
         a.pop(R.RAX)

@@ -13,13 +13,21 @@ from functools import cache, partial
 from iced_x86 import Code, Instruction, Register
 
 from advisor_nb.binary.code import Block, Exit, Loop
-from advisor_nb.binary.counters import Landing, LaneCounter, LoopCounter, Mark, Stretch, Translation
+from advisor_nb.binary.counters import (
+    Landing,
+    LandingRow,
+    LaneCounter,
+    LoopCounter,
+    MarkRow,
+    Stretch,
+    Translation,
+)
 from advisor_nb.binary.flow import OUTSIDE, Edge, Via, foot, head, plan_flow
 from advisor_nb.binary.isa.x86 import probes
 from advisor_nb.binary.isa.x86.assembler import Assembler, Enumerated
 from advisor_nb.binary.isa.x86.cost import INFO, WRITES, mask_lanes
 from advisor_nb.binary.isa.x86.dataflow import ALL_FLAGS, INCREMENT_FLAGS, find_induction, flags_are_dead
-from advisor_nb.binary.isa.x86.decode import Decoded
+from advisor_nb.binary.isa.x86.decode import Decoded, mask_of
 from advisor_nb.binary.isa.x86.door import Door
 from advisor_nb.binary.loops import find_loops
 from advisor_nb.binary.reentry import Reentry
@@ -43,7 +51,7 @@ def translate(
 
 def dispatch_stub(
     address: int, target: int, otherwise: int, landing: Landing | None, slot: int
-) -> tuple[bytes, int, list[Mark]]:
+) -> tuple[bytes, int, list[MarkRow]]:
     """The stub for indirect jumps to `target`: its code, where the dispatch is undone, and its marks.
 
     With a landing in a copy, it counts the arrival in `slot`.
@@ -54,10 +62,10 @@ def dispatch_stub(
     if landing is None:
         a.jump_far(target)
         return a.finish(), onward, []
-    marks = [Mark(address, landing.instruction, OUTSIDE, None, Stretch.PROBE)]
+    marks: list[MarkRow] = [(address, landing.instruction, OUTSIDE, None, Stretch.PROBE)]
 
     def mark(loop: LoopCounter | None) -> None:
-        marks.append(Mark(a.here, landing.instruction, landing.node, loop, Stretch.PROBE))
+        marks.append((a.here, landing.instruction, landing.node, loop, Stretch.PROBE))
 
     probes.add(a, slot, None, False, partial(mark, None))
     if landing.loop:
@@ -88,11 +96,15 @@ class _Translator:
         self.bias, self.door, self.is_interior = bias, door, is_interior
         self.a = Assembler(address)
         self.first_slot = self.next_slot = first_slot
-        self.marks: list[Mark] = []
-        self.landings: list[Landing] = []
+        self.marks: list[MarkRow] = []
+        self.landings: list[LandingRow] = []
         self.lane_counters: dict[int, LaneCounter] = {}
         self.call_slots: dict[int, int] = {}
         self.out_of_line: list[Callable[[], None]] = []
+
+        self.varying: dict[int, list[int]] = {}
+        for index in decoded.varying:
+            self.varying.setdefault(self.function.block_of[index], []).append(index)
 
         blocks = self.function.blocks
         cyclic = any(block.target is not None and block.target <= n for n, block in enumerate(blocks))
@@ -107,8 +119,8 @@ class _Translator:
         self.flow = plan_flow(self.function, loops, reentry.patched, self.loop_counters)
         self.slots = {
             (via, number): self._allocate()
-            for via, number in self.flow.measured
-            if via is not Via.BLOCK or number not in self.loop_counters
+            for (via, number), _, _ in self.flow.measured
+            if via != Via.BLOCK or number not in self.loop_counters
         }
 
     def _allocate(self, count: int = 1) -> int:
@@ -125,7 +137,7 @@ class _Translator:
         a, blocks = self.a, self.function.blocks
         for number, block in enumerate(blocks):
             if number in self.reentry.patched:
-                if number == 0 or blocks[number - 1].exit is Exit.CALL:
+                if number == 0 or blocks[number - 1].exit == Exit.CALL:
                     self._entry(number)
                 else:
                     self.out_of_line.append(partial(self._entry, number, then_jump=True))
@@ -154,8 +166,8 @@ class _Translator:
             self.landings,
         )
 
-    def _mark(self, instruction: int, node: int, loop: LoopCounter | None, stretch: Stretch) -> None:
-        self.marks.append(Mark(self.a.here, instruction, node, loop, stretch))
+    def _mark(self, instruction: int, node: int, loop: LoopCounter | None, stretch: int) -> None:
+        self.marks.append((self.a.address + len(self.a.code), instruction, node, loop, stretch))
 
     def _dead(self, instruction: int, flags: int) -> bool:
         return instruction < len(self.decoded.instructions) and flags_are_dead(
@@ -175,6 +187,8 @@ class _Translator:
 
     def _edge(self, edge: Edge, source: int | None, target: int | None) -> None:
         """What happens on the way between two blocks, where None is outside the function."""
+        if not self.loop_of and edge not in self.slots:
+            return
         a, blocks = self.a, self.function.blocks
         left = None if source is None else self.loop_of.get(source)
         entered = None if target is None else self.loop_of.get(target)
@@ -204,7 +218,7 @@ class _Translator:
             self.a.jump(target)
             return
         assert link_address is not None
-        self._mark(self.marks[-1].instruction if self.marks else 0, OUTSIDE, None, Stretch.PROBE)
+        self._mark(self.marks[-1][1] if self.marks else 0, OUTSIDE, None, Stretch.PROBE)
         if self.is_interior(link_address):
             probes.dispatch(self.a, partial(self.a.set, Register.RAX, link_address + self.bias), self.door)
         else:
@@ -212,8 +226,11 @@ class _Translator:
 
     def _body(self, number: int, block: Block) -> None:
         """All of a block's instructions but one that transfers control, for which this leaves a mark."""
-        instructions, loop = self.decoded.instructions, self.loop_of.get(number)
-        slot = self.slots.get((Via.BLOCK, number))
+        loop, slot = self.loop_of.get(number), self.slots.get((Via.BLOCK, number))
+        stop, varying = block.last + (block.exit == Exit.FALL), self.varying.get(number, ())
+        if slot is None and not varying and number not in self.loop_counters:  # as most blocks are
+            self._program(block.first, stop, foot(number), loop)
+            return
         counted_at, flags_dead = block.first, True
         if slot is not None:
             free = (i for i in range(block.first, block.last + 1) if self._dead(i, INCREMENT_FLAGS))
@@ -221,8 +238,6 @@ class _Translator:
             counted_at, flags_dead = max(counted_at, block.first), counted_at >= 0
         elif number in self.loop_counters:
             counted_at = self.loop_counters[number].induction.instruction + 1
-        varying = [i for i in range(block.first, block.last + 1) if _varies(instructions[i])]
-        stop = block.last + (block.exit is Exit.FALL)
         cuts = sorted({block.first, counted_at, stop, *varying, *(i + 1 for i in varying)})
         masks: dict[tuple[Enumerated, int], tuple[int, int]] = {}
         for start, end in zip(cuts, [*cuts[1:], stop], strict=True):
@@ -233,23 +248,31 @@ class _Translator:
                 probes.add(self.a, slot, None, flags_dead, counted)
             if start > block.last:
                 break
-            self.landings.append(Landing(start, self.a.here, node, loop))
+            landing = self.a.here
             if start in varying:
                 self._mark(start, node, loop, Stretch.PROBE)
                 self._count_lanes(start, masks)
-            self._mark(start, node, loop, Stretch.PROGRAM)
-            self._copy(start, end)
+            self._program(start, end, node, loop, landing)
             if (lanes := self.lane_counters.get(start)) and lanes.unused_slot is not None and start < end:
                 self._mark(end, node, loop, Stretch.PROBE)
                 probes.add(self.a, lanes.unused_slot, Register.RCX, False, lambda: None)
 
+    def _program(self, start: int, end: int, node: int, loop: LoopCounter | None, landing: int = 0) -> None:
+        here = self.a.here
+        self.landings.append((start, landing or here, node, loop))
+        self.marks.append((here, start, node, loop, Stretch.PROGRAM))
+        if start < end:
+            self._copy(start, end)
+
     def _copy(self, start: int, end: int) -> None:
         a, addresses, displacements = self.a, self.function.addresses, self.decoded.displacements
         low, high = addresses[start] - addresses[0], addresses[end] - addresses[0]
-        moved, shift = addresses[start] + self.bias - a.here, len(a.code) - low
+        shift = len(a.code) - low
         a.code += self.decoded.raw[low:high]
-        for position in displacements[bisect_left(displacements, low) : bisect_left(displacements, high)]:
-            a.adjust_displacement(position + shift, moved)
+        found = bisect_left(displacements, low)
+        while found < len(displacements) and displacements[found] < high:
+            a.adjust_displacement(displacements[found] + shift, addresses[0] + self.bias - a.address - shift)
+            found += 1
 
     def _count_lanes(self, index: int, masks: dict[tuple[Enumerated, int], tuple[int, int]]) -> None:
         """Count the active lanes or repeated elements. `masks` has the block's earlier probes, for reuse."""
@@ -260,7 +283,7 @@ class _Translator:
             self.lane_counters[index] = counter
             probes.add(self.a, counter.slot, Register.RCX, self._dead(index, ALL_FLAGS), lambda: None)
         elif lanes := mask_lanes(instruction):
-            mask = probes.mask_of(instruction)
+            mask = mask_of(instruction)
             since, slot = masks.get((mask, lanes), (-1, -1))
             if since < 0 or not instruction.has_op_mask or self._writes(mask, since, index):
                 slot = self._allocate()
@@ -280,25 +303,25 @@ class _Translator:
         following = number + 1 if number + 1 < len(self.function.blocks) else None
         if block.exit in (Exit.RETURN, Exit.TRAP, Exit.SYSTEM_CALL):
             self._copy(block.last, block.last + 1)
-        if block.exit is Exit.SYSTEM_CALL:  # it may return twice, or never
+        if block.exit == Exit.SYSTEM_CALL:  # it may return twice, or never
             self._mark(block.last + 1, OUTSIDE, None, Stretch.GLUE)
             if following is not None:
                 self._edge((Via.RESUME, following), None, following)
-        elif block.exit is Exit.CALL:
+        elif block.exit == Exit.CALL:
             self._call(block, instruction)
-        elif block.exit is Exit.INDIRECT_JUMP:
+        elif block.exit == Exit.INDIRECT_JUMP:
             self._mark(block.last, foot(number), None, Stretch.PROBE)
             if not self.function.may_switch:
                 self._note_target(block.last, instruction)
             operand = probes.target_operand(instruction, self.bias, probes.DISPATCH_DEPTH)
             probes.dispatch(a, partial(a.load, Register.RAX, operand), self.door)
-        elif block.exit is Exit.JUMP:
+        elif block.exit == Exit.JUMP:
             self._take(number, block)
-        elif block.exit is Exit.BRANCH:
+        elif block.exit == Exit.BRANCH:
             self._branch(number, block, instruction)
         if block.exit in (Exit.FALL, Exit.BRANCH):
             self._edge((Via.NEXT, number), number, following)
-        if following is None and block.continues and block.exit is not Exit.CALL:
+        if following is None and block.continues and block.exit != Exit.CALL:
             self._jump(None, self.function.addresses[-1])
 
     def _take(self, number: int, block: Block) -> None:
@@ -351,10 +374,3 @@ class _Translator:
             a.unary(Code.JMP_RM64, operand)
         else:
             a.emit(Instruction.create_mem(Code.JMP_RM64, operand))
-
-
-def _varies(instruction: Instruction) -> bool:
-    """Whether its cost depends on a mask or a repeat count."""
-    if instruction.is_string_instruction:
-        return instruction.has_rep_prefix or instruction.has_repne_prefix
-    return probes.mask_of(instruction) is not None

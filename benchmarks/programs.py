@@ -1,0 +1,77 @@
+"""What profiling a program costs, and how true the reported times are.
+
+    python benchmarks/programs.py                 the kernels of kernels.c
+    python benchmarks/programs.py -- ./app args   any program; its output must not depend on time to compare equal
+
+Plain and profiled runs alternate, and each figure is the median of the rounds' ratios.
+"""
+
+import argparse
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import advisor_nb
+
+KERNELS = ("triad", "product", "stencil", "sparse", "branches", "math_calls", "tiny_calls")
+
+
+def timed(command):
+    start = time.perf_counter()
+    output = subprocess.run(command, check=True, capture_output=True).stdout
+    return time.perf_counter() - start, output
+
+
+def rounds(command, count, result):
+    """Yields the plain run's seconds and output, and the profiled run's."""
+    for _ in range(count):
+        yield timed(command), timed([sys.executable, "-m", "advisor_nb", "roofline", "-o", result, "--", *command])
+
+
+def kernel_row(program, kernel, seconds, count, result):
+    repeats = 1
+    while (taken := float(timed([program, kernel, str(repeats)])[1])) < 0.2:
+        repeats *= 4
+    threads = taken / max(timed([program, kernel, str(repeats)])[0] - timed([program, kernel, "0"])[0], 1e-3)
+    command = [program, kernel, str(round(repeats * seconds / taken * max(round(threads), 1)))]
+    rows = []
+    for (plain_s, own_s), (profiled_s, _) in rounds(command, count, result):
+        regions = advisor_nb.load(result).advisor.table("regions")
+        inside = regions[regions.name == kernel].iloc[0]
+        hottest = regions.loc[regions.self_time.idxmax()]
+        rows.append((plain_s, profiled_s / plain_s, inside.total_time / float(own_s)))
+    plain_s, overhead, accuracy = map(statistics.median, zip(*rows, strict=True))
+    flag = "flagged as perturbed" if hottest.time_perturbed else ""
+    print(f"{kernel:12}{plain_s:8.1f} s{overhead:14.2f}x{accuracy:17.2f}x  {flag}", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--seconds", type=float, default=5.5, help="how long each kernel runs")
+    parser.add_argument("--kernels", default=",".join(KERNELS))
+    parser.add_argument("--cflags", default="-O3 -march=native")
+    parser.add_argument("command", nargs="*")
+    options = parser.parse_args()
+    advisor_nb.roofline(["true"])  # so that the roofs are cached
+    with tempfile.TemporaryDirectory() as folder:
+        result = str(Path(folder, "run.nc"))
+        if options.command:
+            runs = list(rounds(options.command, options.rounds, result))
+            plain_s = statistics.median(plain[0] for plain, _ in runs)
+            ratio = statistics.median(profiled[0] / plain[0] for plain, profiled in runs)
+            same = all(plain[1] == profiled[1] for plain, profiled in runs)
+            print(f"plain {plain_s:.1f} s, whole command {ratio:.2f}x, output {'same' if same else 'DIFFERS'}")
+            return
+        program, source = str(Path(folder, "kernels")), Path(__file__).with_name("kernels.c")
+        subprocess.run(["gcc", "-g", "-fopenmp", *options.cflags.split(), source, "-o", program, "-lm"], check=True)
+        print(f"{'kernel':12}{'plain run':>10}{'whole command':>15}{'reported / true':>18}")
+        for kernel in options.kernels.split(","):
+            kernel_row(program, kernel, options.seconds, options.rounds, result)
+
+
+if __name__ == "__main__":
+    main()
