@@ -63,7 +63,7 @@ class Stack:
     """From the sampled instruction outwards, as far as unwinding went."""
     complete: bool
     in_probe: bool
-    """The time went to a counter, not to the program."""
+    """It was taken just after an instruction of ours."""
     counted: bool
 
 

@@ -1,7 +1,7 @@
 """What profiling a program costs, and how true the reported times are.
 
     python benchmarks/programs.py                 the kernels of kernels.c
-    python benchmarks/programs.py -- ./app args   any program; its output must not depend on time to compare equal
+    python benchmarks/programs.py -- ./app args   any program, whose output is compared too
 
 Plain and profiled runs alternate, and each figure is the median of the rounds' ratios.
 """
@@ -28,7 +28,10 @@ def timed(command):
 def rounds(command, count, result):
     """Yields the plain run's seconds and output, and the profiled run's."""
     for _ in range(count):
-        yield timed(command), timed([sys.executable, "-m", "advisor_nb", "roofline", "-o", result, "--", *command])
+        yield (
+            timed(command),
+            timed([sys.executable, "-m", "advisor_nb", "roofline", "-o", result, "--", *command]),
+        )
 
 
 def kernel_row(program, kernel, seconds, count, result):
@@ -49,7 +52,9 @@ def kernel_row(program, kernel, seconds, count, result):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=5.5, help="how long each kernel runs")
     parser.add_argument("--kernels", default=",".join(KERNELS))
@@ -64,10 +69,14 @@ def main():
             plain_s = statistics.median(plain[0] for plain, _ in runs)
             ratio = statistics.median(profiled[0] / plain[0] for plain, profiled in runs)
             same = all(plain[1] == profiled[1] for plain, profiled in runs)
-            print(f"plain {plain_s:.1f} s, whole command {ratio:.2f}x, output {'same' if same else 'DIFFERS'}")
+            print(
+                f"plain {plain_s:.1f} s, whole command {ratio:.2f}x, output {'same' if same else 'DIFFERS'}"
+            )
             return
         program, source = str(Path(folder, "kernels")), Path(__file__).with_name("kernels.c")
-        subprocess.run(["gcc", "-g", "-fopenmp", *options.cflags.split(), source, "-o", program, "-lm"], check=True)
+        subprocess.run(
+            ["gcc", "-g", "-fopenmp", *options.cflags.split(), source, "-o", program, "-lm"], check=True
+        )
         print(f"{'kernel':12}{'plain run':>10}{'whole command':>15}{'reported / true':>18}")
         for kernel in options.kernels.split(","):
             kernel_row(program, kernel, options.seconds, options.rounds, result)

@@ -36,7 +36,9 @@ def cpu_has(flag):
 def marked_line(source, marker):
     """The number of the line of a file in programs/ that ends with this word as a comment."""
     pattern = re.compile(rf"(/\*|//|!) {marker}( \*/)?$")
-    (number,) = (n for n, text in enumerate((PROGRAMS / source).read_text().split("\n"), 1) if pattern.search(text))
+    (number,) = (
+        n for n, text in enumerate((PROGRAMS / source).read_text().split("\n"), 1) if pattern.search(text)
+    )
     return number
 
 

@@ -29,7 +29,9 @@ def simulated(program, argument, folder):
 
 
 @pytest.mark.parametrize("flags", ["-O0", "-O2", VECTOR])
-@pytest.mark.parametrize(("source", "argument"), [("kernels.c", "37"), ("control.cpp", "100"), ("heat.f90", "21")])
+@pytest.mark.parametrize(
+    ("source", "argument"), [("kernels.c", "37"), ("control.cpp", "100"), ("heat.f90", "21")]
+)
 def test_instruction_counts(tmp_path, source, argument, flags):
     program = build(source, tmp_path, f"{flags} -gdwarf-4")
     expected = simulated(program, argument, tmp_path)

@@ -76,7 +76,8 @@ def test_exceptions_longjmp_recursion_and_jump_tables(tmp_path, capfd, compiler,
 
 
 @pytest.mark.parametrize(
-    ("compiler", "flags"), [("gcc", "-O0"), ("gcc", "-O3 -march=native"), ("gcc", "-O2 -static"), ("clang", "-O2")]
+    ("compiler", "flags"),
+    [("gcc", "-O0"), ("gcc", "-O3 -march=native"), ("gcc", "-O2 -static"), ("clang", "-O2")],
 )
 def test_threads(tmp_path, capfd, compiler, flags):
     n = 100_003

@@ -25,7 +25,9 @@ def test_output_and_counts(tmp_path, capfd, seed):
     for name in ("twin.c", "plain.c"):
         (tmp_path / name).write_text(text)
     twin = build(tmp_path / "twin.c", tmp_path, "-w -DTWIN")
-    flop, *rows = subprocess.run([twin, *arguments], capture_output=True, text=True, check=True).stderr.split()
+    flop, *rows = subprocess.run(
+        [twin, *arguments], capture_output=True, text=True, check=True
+    ).stderr.split()
     truth = {line: counts for line, *counts in (map(int, row.split(",")) for row in rows)}
 
     program = build(tmp_path / "plain.c", tmp_path, f"-w -fno-strict-aliasing {flags}", compiler)

@@ -27,7 +27,6 @@ if TYPE_CHECKING:
 
     Target = Sequence[str | os.PathLike[str] | float] | Callable[[], object] | xr.Dataset
 
-_REPEAT_S = 2.0
 _calls_under_way: list[Call] = []
 
 
@@ -54,17 +53,10 @@ class Command:
             running = start_command(
                 self.argv, env=options.environment, counts=options.counts, stdout=stdout, stderr=stderr
             )
-            # An interrupt that came before the program existed has not reached it. Repeat it to `wait`.
-            repeat = threading.Timer(_REPEAT_S, signal.pthread_kill, (threading.get_ident(), signal.SIGINT))
-            try:
-                with _interrupts_held() as interrupts:
-                    meanwhile()
-                if interrupts:
-                    repeat.start()
-                recording = running.wait()
-            finally:
-                repeat.cancel()
-        return recording, KeyboardInterrupt() if interrupts or recording.interrupted else None
+            with _interrupts_held() as interrupts:
+                meanwhile()
+            recording = running.wait(len(interrupts))
+        return recording, KeyboardInterrupt() if recording.interrupted else None
 
 
 @dataclass(frozen=True)

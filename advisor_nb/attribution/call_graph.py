@@ -68,8 +68,8 @@ def whole_stacks(recording: Recording, graph: CallGraph) -> Iterator[tuple[list[
     Beyond that, samples are dealt out among the callers by their calls.
     """
     witnesses: dict[int, list[int]] = defaultdict(list)
-    for sample, sites in sorted(recording.witnesses.items()):
-        witnesses[sites[0][0]].append(sample)
+    for sample, witness in sorted(recording.witnesses.items()):
+        witnesses[witness[0][0]].append(sample)
     for number, chosen in _groups(recording.samples.stack, np.arange(len(recording.samples.stack))):
         stack = recording.stacks[number]
         if not stack.sites:
@@ -94,7 +94,7 @@ def _groups(keys: NDArray[np.int64], chosen: Chosen) -> Iterator[tuple[int, Chos
 def _nearest(recording: Recording, seen: Chosen, chosen: Chosen) -> Chosen:
     """For each sample, the next witness of its own thread; failing that, some other."""
     thread = recording.samples.thread
-    nearest = seen[seen.searchsorted(chosen).clip(max=len(seen) - 1)]
+    nearest: Chosen = seen[seen.searchsorted(chosen).clip(max=len(seen) - 1)]
     for tid in np.unique(thread[chosen]).tolist():
         if len(own := seen[thread[seen] == tid]):
             its = thread[chosen] == tid

@@ -66,7 +66,7 @@ class CallTree:
         mean_period_s = samples.period_s.mean() if len(samples.stack) else 1.0
         for sites, chosen in whole_stacks(self._recording, self.graph):
             weight = float(samples.period_s[chosen].sum() / mean_period_s)
-            node, caller, inside, seen = ROOT, None, set(), set()
+            node, caller, inside, seen = ROOT, None, set[int](), set[int]()
             for site in reversed(sites):
                 if site[0] not in seen:
                     seen.add(site[0])

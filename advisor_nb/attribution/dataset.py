@@ -35,7 +35,7 @@ def to_dataset(recording: Recording) -> xr.Dataset:
         by_context = np.pad(by_context, ((0, len(tree.parents) - len(by_context)), (0, 0)))
         estimated = fig.shared_totals(figures, regions, tree)
         times = Times(recording, tree)
-        lines = _lines(recording, regions, figures)
+        lines = _lines(recording, regions, figures, times)
         table = regions.finish()
         columns = {
             **_descriptions(table, figures, estimated),
@@ -176,11 +176,11 @@ def _versions(table: list[Region]) -> Columns:
     }
 
 
-def _lines(recording: Recording, regions: Regions, figures: Figures) -> Columns:
+def _lines(recording: Recording, regions: Regions, figures: Figures, times: Times) -> Columns:
     time_s: dict[tuple[int, int], float] = defaultdict(float)
-    by_stack = np.bincount(recording.samples.stack, recording.samples.period_s, len(recording.stacks))
+    by_stack = np.bincount(recording.samples.stack, times.program_s, len(recording.stacks))
     for stack, stack_s in zip(recording.stacks, by_stack.tolist(), strict=True):
-        if stack.sites and not stack.in_probe:
+        if stack.sites and stack_s:
             region = regions.path_at(stack.sites[0])[-1]
             if line := fig.line_of(recording, regions, *stack.sites[0], region):
                 time_s[region, line] += stack_s
@@ -199,8 +199,6 @@ def _lines(recording: Recording, regions: Regions, figures: Figures) -> Columns:
 
 
 def _doubts(recording: Recording, table: list[Region], times: Times) -> Iterator[str]:
-    if recording.interrupted:
-        yield "The run was interrupted, so this is the part of it that had run."
     if (
         recording.counted
         and times.uncounted_share > _NOTABLE_SHARE

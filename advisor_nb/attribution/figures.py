@@ -63,7 +63,8 @@ def line_of(recording: Recording, regions: Regions, function: int, address: int,
 def count_figures(recording: Recording, regions: Regions) -> Figures:
     figures = Figures()
     for number, record in enumerate(recording.functions):
-        figures.by_path.append(by_path := {})
+        by_path: dict[Path, Matrix] = {}
+        figures.by_path.append(by_path)
         if (code := record.code) is None:
             continue
         paths, addresses, ran = (
@@ -122,7 +123,7 @@ def subtree_sums(values: Matrix, parents: list[int]) -> Matrix:
 def shared_totals(figures: Figures, regions: Regions, tree: CallTree) -> set[int]:
     """The regions whose totals take in a function that is also called from outside them.
 
-    In the graph of every function's paths and calls, a region's total is exact if it dominates all that it calls.
+    In the graph of paths and calls, a region's total is exact if it dominates all that it calls.
     """
     numbers: dict[tuple[int, Path], int] = {(-1, ()): 0}
     successors: list[set[int]] = [set()]

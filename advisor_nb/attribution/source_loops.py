@@ -33,7 +33,7 @@ class SourceLoop:
     """None without debug information."""
     statement: Statement | None
     nesting: int
-    """How many loops around it have the same line and no statement, as in a two-dimensional array statement."""
+    """How many loops around it share its line and have no statement, as in a 2-D array statement."""
     address: int
     parent: SourceLoop | None = None
     is_guess: bool = False
@@ -104,9 +104,9 @@ class LoopNest:
         trimmed = {chain: without_glue(chain, sources, with_loops) for chain in set(chains)}
         self.chains = [trimmed[chain] for chain in chains]
         self.loops = [loop for loop in dict.fromkeys(self.of_machine_loop) if self._ran(loop)]
-        for loop in self.of_machine_loop:
-            while loop.parent and loop.parent not in self.loops:
-                loop.parent = loop.parent.parent
+        for inner in self.of_machine_loop:
+            while inner.parent and inner.parent not in self.loops:
+                inner.parent = inner.parent.parent
         self.owners = self._assign()
 
     def instructions(self, blocks: Iterable[int]) -> list[int]:
@@ -122,7 +122,7 @@ class LoopNest:
         return int(self.code.counts.executions[self.code.function.blocks[header].first]) - repeats
 
     def _ran(self, loop: SourceLoop) -> bool:
-        """A cycle that nothing went round, and that no source shows to be a loop, may be an accident of layout."""
+        """A cycle that nothing went round, and that no source shows as a loop, may be an accident."""
         if loop.statement:
             return any(self.passes(version) for version in loop.versions)
         cycles = [self.code.loops[version] for version in loop.versions]
@@ -279,7 +279,7 @@ class LoopNest:
 
 
 def _split_shared_headers(code: CountedCode, chains: list[Chain], sources: Sources) -> CountedCode:
-    """Two nested loops that start at one instruction are one cycle, until the source tells their tests apart."""
+    """Two nested loops that start at one instruction are one cycle, until the source tells them apart."""
 
     def tested_by(block: int) -> list[tuple[str, Statement]]:
         place = next(iter(chains[code.function.blocks[block].last][-1:]), None)

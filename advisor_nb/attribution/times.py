@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -13,28 +14,67 @@ from advisor_nb.recording import Recording, Stack
 
 ENOUGH_SAMPLES = 20
 _TOLERATED_SHARE = 0.1
+_LEAST_COST_S, _LIKELY_COST_S = 0.15e-9, 0.3e-9
+"""Of an instruction that we add: half a cycle where it overlaps with other work, and else about one."""
 
 _Groups = dict[int, list[NDArray[np.int64]]]
+
+
+def program_time_s(recording: Recording) -> NDArray[np.float64]:
+    """How much of each sample is the program's own time.
+
+    A sample just after one of our instructions may be time spent on it. It may also be the program's, since
+    a probe at a branch target catches the wait after a misprediction. So no more is taken off than the probes
+    that ran must have cost.
+    """
+    samples, stacks = recording.samples, recording.stacks
+    owners = np.array([stack.sites[0][0] if stack.sites else -1 for stack in stacks], np.int64)[samples.stack]
+    in_probe = np.array([stack.in_probe for stack in stacks], bool)[samples.stack]
+    most_s = [
+        *(_LEAST_COST_S * f.code.counts.added if f.code else 0.0 for f in recording.functions),
+        np.inf,
+    ]
+    seen_s = np.bincount(owners[in_probe] % len(most_s), samples.period_s[in_probe], len(most_s))
+    ours = np.minimum(np.divide(most_s, seen_s, out=np.zeros(len(most_s)), where=seen_s > 0), 1.0)
+    time_s: NDArray[np.float64] = samples.period_s * (1 - in_probe * ours[owners])
+    return time_s
+
+
+def _slowed_regions(recording: Recording, tree: CallTree) -> list[int]:
+    """The sampled regions of functions that ran many probes for their time. Samples miss most of it."""
+    time_s: dict[int, float] = defaultdict(float)
+    regions: dict[int, set[int]] = defaultdict(set)
+    for chosen, node, _ in tree.sampled:
+        function = recording.stacks[recording.samples.stack[chosen[0]]].sites[0][0]
+        time_s[function] += float(recording.samples.period_s[chosen].sum())
+        regions[function].add(tree.regions[node])
+    return [
+        region
+        for function, sampled in regions.items()
+        if (code := recording.functions[function].code)
+        and code.counts.added * _LIKELY_COST_S > _TOLERATED_SHARE * time_s[function]
+        for region in sampled
+    ]
 
 
 class Times:
     def __init__(self, recording: Recording, tree: CallTree) -> None:
         self._tree, self._period_s = tree, recording.samples.period_s
-        self._clock = WallClock(recording.samples)
+        self.program_s = program_time_s(recording)
+        self._clock = WallClock(replace(recording.samples, period_s=self.program_s))
 
         def is_system(stack: Stack) -> bool:
-            return (
-                bool(stack.sites)
-                and recording.modules[recording.functions[stack.sites[0][0]].module].origin == "system"
+            return any(
+                recording.modules[recording.functions[n].module].origin == "system"
+                for n, _ in stack.sites[:1]
             )
 
-        flags = np.array([(s.in_probe, s.counted, is_system(s)) for s in recording.stacks], bool).reshape(
-            -1, 3
+        flags = np.array([(stack.counted, is_system(stack)) for stack in recording.stacks], bool).reshape(
+            -1, 2
         )
-        self._in_probe, counted, in_system = flags[recording.samples.stack].T
-        self.uncounted: NDArray[np.bool_] = ~counted & ~self._in_probe
-        program_s = self._period_s[~self._in_probe].sum()
-        self.uncounted_share = float(self._period_s[self.uncounted].sum() / program_s) if program_s else 0.0
+        counted, in_system = flags[recording.samples.stack].T
+        self.uncounted: NDArray[np.bool_] = ~counted
+        self.uncounted_share = float(self.program_s[self.uncounted].sum() / (self.program_s.sum() or 1.0))
         self.is_mostly_uncounted = self.uncounted_share > 0.5 and self.uncounted.sum() >= ENOUGH_SAMPLES
 
         self._groups: dict[str, _Groups] = {
@@ -48,21 +88,19 @@ class Times:
             while node != ROOT:
                 self._groups["context_total"][node].append(chosen)
                 node = tree.parents[node]
-        self.incomplete_regions = self._mostly(
-            self._groups["total"], self.uncounted & ~in_system, ENOUGH_SAMPLES
-        )
+        missed_s = self._period_s * (self.uncounted & ~in_system)
+        self.incomplete_regions = self._beyond_tolerance(self._groups["total"], missed_s, ENOUGH_SAMPLES)
         """Those with so much uncounted code below them that their total counts would mislead."""
 
-    def _mostly(self, groups: _Groups, marked: NDArray[np.bool_], least: int) -> list[int]:
-        """The groups in which marked samples are more than can be tolerated."""
+        self._slowed = _slowed_regions(recording, tree)
+
+    def _beyond_tolerance(self, groups: _Groups, marked_s: NDArray[np.float64], least: int) -> list[int]:
+        """The groups in which the marked time is too large a share, and rests on enough samples."""
         found = []
-        for number, parts in groups.items() if marked.any() else ():
+        for number, parts in groups.items() if marked_s.any() else ():
             chosen = np.concatenate(parts)
-            hits = chosen[marked[chosen]]
-            if (
-                len(hits) >= least
-                and self._period_s[hits].sum() > _TOLERATED_SHARE * self._period_s[chosen].sum()
-            ):
+            is_large = marked_s[chosen].sum() > _TOLERATED_SHARE * self._period_s[chosen].sum()
+            if is_large and np.count_nonzero(marked_s[chosen]) >= least:
                 found.append(number)
         return found
 
@@ -74,15 +112,13 @@ class Times:
             samples = np.zeros(size)
             for number, parts in groups.items():
                 chosen = np.concatenate(parts)
-                if len(chosen := chosen[~self._in_probe[chosen]]):
-                    time_s[number], elapsed_s[number] = (
-                        self._period_s[chosen].sum(),
-                        self._clock.elapsed_s(chosen),
-                    )
-                    samples[number] = len(chosen)
+                if len(chosen := chosen[self.program_s[chosen] > 0]):
+                    time_s[number], samples[number] = self.program_s[chosen].sum(), len(chosen)
+                    elapsed_s[number] = self._clock.elapsed_s(chosen)
             columns |= {f"{name}_time": time_s, f"{name}_elapsed": elapsed_s}
             if name == "self":
                 columns["samples"] = samples
         perturbed = np.zeros(region_count, bool)
-        perturbed[self._mostly(self._groups["self"], self._in_probe, 2)] = True
+        perturbed[self._beyond_tolerance(self._groups["self"], self._period_s - self.program_s, 2)] = True
+        perturbed[self._slowed] = True
         return columns | {"time_perturbed": perturbed}

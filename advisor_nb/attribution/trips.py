@@ -135,7 +135,7 @@ class _SourceTrips:
 
     @cached_property
     def _loose_iterations(self) -> float:
-        """Those outside any machine loop, or NaN if there is work of the body there that is not whole ones."""
+        """Those outside any machine loop. NaN if the body's work there is not a whole number of them."""
         main, nest = self.main, self.nest
         work = self._work(self.loose, weighted=True)
         count = 0.0

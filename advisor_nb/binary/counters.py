@@ -113,11 +113,14 @@ class Counts:
     """For masked and repeated instructions, the executions at full width that did the same work."""
     arrivals: dict[int, int] = field(default_factory=dict)
     """For the targets of indirect jumps, how often one came."""
+    added: int = 0
+    """Roughly how many instructions of ours ran on its behalf."""
 
     def add(self, other: Counts) -> None:
         self.executions += other.executions
         self.taken += other.taken
         self.entries += other.entries
+        self.added += other.added
         for index, amount in other.full_lanes.items():
             self.full_lanes[index] = self.full_lanes.get(index, 0.0) + amount
         for index, count in other.arrivals.items():
@@ -142,6 +145,8 @@ class Translation:
     """By the patched block: where its jump leads."""
     marks: list[MarkRow]
     landings: list[LandingRow]
+    added: list[tuple[Edge, int]]
+    """Roughly how many instructions of ours run with each edge."""
 
     def mark_at(self, marks: list[MarkRow], address: int) -> Mark:
         """The state at an address that these marks cover, with the very instruction."""
@@ -207,6 +212,6 @@ class Translation:
             index: (values[c.slot] - (0 if c.unused_slot is None else values[c.unused_slot])) / c.lanes
             for index, c in self.lane_counters.items()
         }
-        return Counts(
-            executions.clip(0), taken.clip(0), max(solved[Via.ENTRY, 0], 0), full_lanes, dict(arrivals)
-        )
+        entries = max(solved[Via.ENTRY, 0], 0)
+        added = 2 * entries + sum(solved[edge] * count for edge, count in self.added)
+        return Counts(executions.clip(0), taken.clip(0), entries, full_lanes, dict(arrivals), added)

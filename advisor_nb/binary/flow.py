@@ -106,7 +106,8 @@ def plan_flow(
 
     edges.sort(key=itemgetter(0), reverse=True)
     group = list(range(foot(len(blocks))))
-    measured, tree = [], []
+    measured: list[tuple[Edge, int, int]] = []
+    tree: list[tuple[Edge, int, int]] = []
     for _, edge, source, sink in edges:
         one, other = source, sink
         while group[one] != one:

@@ -93,9 +93,9 @@ class Running:
     def __init__(self, collector: _Collector) -> None:
         self._collector = collector
 
-    def wait(self) -> Recording:
-        """After an interrupt, wait for the program to end of it. After a second one, kill the program."""
-        collector, pid, interrupts = self._collector, None, 0
+    def wait(self, interrupts: int = 0) -> Recording:
+        """After an interrupt, now or earlier, wait for the program to end of it. After a second, kill it."""
+        collector, pid = self._collector, None
         try:
             while True:
                 try:
@@ -128,7 +128,7 @@ def start_command(
     stdout: int | None = None,
     stderr: int | None = None,
 ) -> Running:
-    """Start a program under a new collector. It inherits our input, and our outputs unless others are given."""
+    """Start a program under a new collector. It inherits our input, and by default our outputs."""
     outputs = {number: os.dup(given) for number, given in ((1, stdout), (2, stderr)) if given is not None}
     try:
         collector = _Collector(for_command=True, descriptors=[*outputs.values(), *_inherited_descriptors()])

@@ -77,7 +77,7 @@ class Patches:
         arena.free += len(code) + -len(code) % 16
 
     def list_ranges(self, modules: Iterable[Module]) -> None:
-        """Tell the door what to restore. A module is listed before it is patched, and until it is unloaded."""
+        """Tell the door what to restore. A module is listed from before its patching to its unloading."""
         ranges = b"".join(struct.pack("<QQ", *module.pages) for module in modules)
         self.memory.write(
             self.door.address + layout.PATCHED_RANGES, struct.pack("<QQ", len(ranges), 0) + ranges

@@ -143,7 +143,7 @@ class Process:
                 module.image = None
 
     def _adopt_running_code(self, maps: list[ptrace.Mapping], caller: Caller) -> None:
-        """Translate the functions that threads are in, since even the jump at an entry may be in their way."""
+        """Translate the functions that threads are in, since even an entry's jump may be in their way."""
         assert self.copies is not None
         starts = [mapping.start for mapping in maps]
         for thread in self.threads:
@@ -168,11 +168,15 @@ class Process:
         module = self.modules.at(wanted)
         number = module.binary.function_at(wanted - module.bias) if module else None
         known = len(self.copies.pieces)
-        if module and number is not None and not module.binary.is_interior(wanted - module.bias):
-            if number not in module.translations and module.is_waiting(number, wanted - module.bias):
-                self.copies.ensure(module, number, caller)
-                self._settle_threads(known)
-                return wanted
+        if (
+            module
+            and number is not None
+            and number not in module.translations
+            and module.is_waiting(number, wanted - module.bias)
+        ):
+            self.copies.ensure(module, number, caller)
+            self._settle_threads(known)
+            return wanted
         destination = self.copies.lead_to(wanted, caller)
         self._settle_threads(known)
         return destination

@@ -25,7 +25,7 @@ _Id = tuple[Binary | str, int]
 
 
 def prepare(collection: Collection) -> Iterator[bool]:
-    """Do ahead, a little at each step, what `report` needs whatever the counts. Yields whether there is more."""
+    """Do ahead, in steps, what `report` needs whatever the counts. Yields whether there is more."""
     done: set[tuple[Binary, int]] = set()
     while True:
         for process in {thread.process for thread in collection.tracer.threads.values()}:

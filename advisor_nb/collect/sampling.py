@@ -141,15 +141,8 @@ class Sampler:
                     if registers.system_call == -1 and now > before:
                         raw = thread.process.memory.read(registers.sp, perf.STACK_BYTES)
                         words = memoryview(raw[: len(raw) // 8 * 8]).cast("Q")
-                        self._add(
-                            thread,
-                            self._last_ns,
-                            now - before,
-                            registers.pc,
-                            registers.fp,
-                            registers.sp,
-                            words,
-                        )
+                        sample = (self._last_ns, registers.pc, registers.fp, registers.sp, words)
+                        self._add(thread, now - before, [sample])
 
     def samples(self, start_ns: int) -> Samples:
         time_ns, period_ns, thread, stack = np.array(self._rows, np.int64).reshape(-1, 4).T

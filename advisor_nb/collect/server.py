@@ -8,6 +8,7 @@ import os
 import resource
 import signal
 import sys
+from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -149,8 +150,6 @@ def main() -> None:
     gc.disable()  # translation makes many objects and few cycles
     descriptor = int(sys.argv[1])
     os.set_inheritable(descriptor, False)
-    try:
+    with suppress(EOFError, ConnectionError):
         Server(Connection(descriptor)).serve()
-    except (EOFError, ConnectionError):
-        pass
     os._exit(0)

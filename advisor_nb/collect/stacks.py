@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from advisor_nb.binary import isa
+from advisor_nb.binary.code import Exit
 from advisor_nb.binary.counters import Stretch
 from advisor_nb.binary.dwarf.frames import Rule
 from advisor_nb.binary.program import Binary
@@ -165,6 +166,7 @@ class Stacks:
             rule = Rule() if mark.stretch == Stretch.PROBE else piece.module.binary.frames.rule(link_address)
             # An interrupt lands after the instruction that took the time.
             in_probe = piece.mark_at(max(pc - 1, piece.start)).stretch == Stretch.PROBE
+            in_probe |= pc in piece.translation.entries.values()
             frame = self._in_function(piece.module, piece.number, link_address)
             return _Step(frame, rule, in_probe, piece.module.is_counted(piece.number))
         if process.copies and process.copies.patches.owns(pc):
@@ -178,13 +180,18 @@ class Stacks:
             return _Step(None, _JUST_CALLED)
         if number is None:
             return _Step(self._frame((binary, -1, 0)), Rule(), counted=False)
-        counted = process.counting and (module.is_counted(number) or module.is_waiting(number, link_address))
-        return _Step(
+        frame, rule = (
             self._in_function(module, number, link_address),
             self._rule(binary, number, link_address),
-            False,
-            counted,
         )
+        if process.counting and module.is_counted(number):
+            function = module.translations[number].function
+            index = function.instruction_around(link_address)
+            block = function.blocks[function.block_of[index]]
+            return _Step(
+                frame, rule, in_probe=block.exit == Exit.CALL and index == block.last
+            )  # after our jump
+        return _Step(frame, rule, counted=process.counting and module.is_waiting(number, link_address))
 
     def _caller(self, process: Process, return_address: int) -> _Step:
         module = process.modules.at(return_address - 1)

@@ -153,7 +153,7 @@ class Tracer:
     def resume_all(self) -> None:
         """All but those that wait for an answer."""
         held, self._stopped = self._stopped, []
-        # One that was answered comes last. It may end the process, and we would then resume others past their exit.
+        # One that was answered comes last: if it ends the process, others would be resumed past their exit.
         for thread in reversed(held):
             if thread in self.knocks:
                 self._stopped.append(thread)

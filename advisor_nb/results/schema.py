@@ -30,7 +30,7 @@ def _group(dims: str, **rows: tuple[type, str, str]) -> dict[str, Variable]:
     return {name: Variable(tuple(dims.split()), *row) for name, row in rows.items()}
 
 
-def _self_and_total(dims: str, prefix: str = "", **rows: tuple[str, str]) -> dict[str, Variable]:
+def _self_and_total(dims: str, prefix: str = "", /, **rows: tuple[str, str]) -> dict[str, Variable]:
     scopes = {"self": "without nested loops and callees", "total": "with nested loops and callees"}
     return {
         f"{prefix}{scope}_{name}": Variable(tuple(dims.split()), float, units, f"{meaning}, {extent}")
@@ -67,7 +67,7 @@ VARIABLES: dict[str, Variable] = {
         parent=(int, "1", "lexically enclosing region"),
         region_key=(object, "", "identity that is stable across runs and small edits"),
         samples=(float, "1", "samples behind self_time"),
-        time_perturbed=(bool, "", "counting took over a tenth of the region's time"),
+        time_perturbed=(bool, "", "counting may have slowed the region by over a tenth"),
         total_estimated=(bool, "", "total counts include a callee's work shared out among its callers"),
         entries=(float, "1", "calls, or times the loop was entered"),
         iterations=(float, "1", "iterations of the source loop"),

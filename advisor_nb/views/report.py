@@ -20,7 +20,7 @@ FEW_SAMPLES = 25
 
 _MARKS = {
     "~": f"under {FEW_SAMPLES} samples, so uncertain by 20% or more",
-    "!": "counting slowed this region by over a tenth",
+    "!": "counting may have slowed this region by over a tenth",
     "*": "estimated: a callee's work was shared out among its callers",
 }
 _WORTH_EXPLAINING = 0.01

@@ -44,7 +44,7 @@ class LineTable:
         home = unit.text(unit.root.get(At.COMP_DIR))
         self._files = [
             os.fsdecode(posixpath.normpath(posixpath.join(home, folder, name)))
-            for folder, name in (_files(unit, cursor) if version >= 5 else _old_files(cursor))
+            for folder, name in (_files(unit, cursor, offset_size) if version >= 5 else _old_files(cursor))
         ]
         cursor.at = program
         self._rows = [row for sequence in sorted(self._run(cursor, end)) for row in sequence]
@@ -100,13 +100,16 @@ class LineTable:
         return sequences
 
 
-def _files(unit: Unit, cursor: Cursor) -> list[tuple[bytes, bytes]]:
+def _files(unit: Unit, cursor: Cursor, offset_size: int) -> list[tuple[bytes, bytes]]:
     def table() -> list[Attributes]:
         fields = [(cursor.leb128(), cursor.leb128()) for _ in range(cursor.byte())]
         count = cursor.leb128()
         if count > len(cursor.data):
             raise ValueError("a file table is longer than its section")
-        return [{content: unit.read(cursor, form) for content, form in fields} for _ in range(count)]
+        return [
+            {content: unit.read_in_table(cursor, form, offset_size) for content, form in fields}
+            for _ in range(count)
+        ]
 
     folders = [unit.text(entry[_PATH]) for entry in table()]
     return [(folders[entry.get(_DIRECTORY_INDEX, (0, 0))[1]], unit.text(entry[_PATH])) for entry in table()]

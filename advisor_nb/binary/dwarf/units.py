@@ -114,6 +114,10 @@ class Unit:
         cursor.at += length
         return form, 0
 
+    def read_in_table(self, cursor: Cursor, form: int, offset_size: int) -> Value:
+        """The assembler writes the line table, and may give it offsets of another size than the unit's."""
+        return (form, cursor.fixed(offset_size)) if form in _OFFSET_FORMS else self.read(cursor, form)
+
     def _attributes(self, cursor: Cursor, abbreviation: _Abbreviation) -> Attributes:
         return {
             attribute: (form, implicit) if form == _IMPLICIT_CONST else self.read(cursor, form)
@@ -125,7 +129,7 @@ class Unit:
         return self._attributes(cursor, self._abbreviation(cursor.leb128()))
 
     def routines(self) -> Iterator[tuple[int, int, int | None, Attributes]]:
-        """Each subprogram and inlined call: its tag, its offset, that of the one around it, and its attributes."""
+        """Each subprogram and inlined call: tag, offset, offset of the one around it, and attributes."""
         cursor, known = Cursor(self.sections("info"), self._first), self._abbreviations
         around: list[int | None] = [None]
         while cursor.at < self.end and around:
@@ -136,7 +140,7 @@ class Unit:
             abbreviation = known.get(code) or self._abbreviation(code)
             tag, has_children, _, size = abbreviation
             inner = around[-1]
-            if tag == SUBPROGRAM or tag == INLINED_SUBROUTINE:
+            if tag in (SUBPROGRAM, INLINED_SUBROUTINE):
                 yield tag, offset, inner, self._attributes(cursor, abbreviation)
                 inner = offset
             elif has_children and tag in _TYPES and inner is None:  # only a local class has code inside
@@ -162,7 +166,9 @@ class Unit:
         return Cursor(self.sections(section), self.root[base][1] + index * size).fixed(size)
 
     def text(self, value: Value | None) -> bytes:
-        form, stored = value or (_STRING, b"")
+        if value is None:
+            return b""
+        form, stored = value
         if form in _STRX:
             form, stored = _STRP, self._indexed("str_offsets", At.STR_OFFSETS_BASE, stored, self.offset_size)
         if form in (_STRP, _LINE_STRP):

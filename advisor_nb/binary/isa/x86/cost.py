@@ -112,7 +112,7 @@ def _vector_bytes(instruction: Instruction) -> int:
         size(instruction.op0_register, 0),
         size(instruction.op1_register, 0),
         size(instruction.op2_register, 0),
-    )  # type: ignore[call-overload,no-any-return]
+    )
 
 
 def mask_lanes(instruction: Instruction) -> int:

@@ -37,10 +37,10 @@ def flags_are_dead(decoded: Decoded, index: int, flags: int) -> bool:
             instruction = decoded.instructions[position]
             if instruction.mnemonic == Mnemonic.SYSCALL:  # it only saves and restores them
                 continue
-            if instruction.rflags_read & flags:  # type: ignore[operator]
+            if instruction.rflags_read & flags:
                 return False
             if (written := instruction.rflags_modified) and _always_writes(instruction):
-                flags &= ~written  # type: ignore[operator]
+                flags &= ~written
                 if not flags:
                     break
         if not flags or block.exit == Exit.TRAP:
@@ -78,7 +78,7 @@ def _inductions(decoded: Decoded, loop: Loop) -> tuple[list[Induction], dict[Enu
     found = []
     for register, indices in writes.items():
         steps = [_step(decoded.instructions[index]) for index in indices]
-        if all(steps) and sum(steps) and function.block_of[indices[0]] == function.block_of[indices[-1]]:
+        if 0 not in steps and sum(steps) and function.block_of[indices[0]] == function.block_of[indices[-1]]:
             sizes = {RegisterExt.size(decoded.instructions[index].op0_register) for index in indices}
             if sizes in ({4}, {8}) and register != Register.RSP:
                 found.append(Induction(register, 8 * sizes.pop(), sum(steps), indices[-1]))
@@ -101,16 +101,32 @@ def find_induction(decoded: Decoded, loop: Loop) -> Induction | None:
 def find_strides(decoded: Decoded, loop: Loop) -> Strides:
     inductions, written = _inductions(decoded, loop)
     steps = {induction.register: induction.step for induction in inductions}
-    accesses, addressing = {}, set()
+    accesses: dict[int, int] = {}
+    addressing: set[Enumerated] = set()
     for number in loop.blocks:
         for index in range(decoded.function.blocks[number].first, decoded.function.blocks[number].last + 1):
             for access in INFO.info(decoded.instructions[index]).used_memory():
                 terms = ((access.base, 1), (access.index, access.scale))
                 if not access.vsib_size and all(r in steps or r not in written for r, _ in terms):
-                    accesses[index] = sum(steps.get(r, 0) * scale for r, scale in terms)  # type: ignore[call-overload]
+                    accesses[index] = sum(steps.get(r, 0) * scale for r, scale in terms)
                     addressing.update(r for r, _ in terms)
     counters = [step for register, step in steps.items() if register not in addressing]
     return Strides(accesses, counters, frozenset(index for register in steps for index in written[register]))
+
+
+def ends_as_zero(decoded: Decoded, block_number: int, register: Enumerated) -> bool:
+    """Whether the block clears the register, and then leaves it alone."""
+    block = decoded.function.blocks[block_number]
+    for instruction in reversed(decoded.instructions[block.first : block.last + 1]):
+        used = INFO.info(instruction).used_registers()
+        if any(u.access in WRITES and RegisterExt.full_register(u.register) == register for u in used):
+            same = instruction.op0_register == instruction.op1_register
+            return (
+                instruction.mnemonic == Mnemonic.XOR
+                and same
+                and RegisterExt.size(instruction.op0_register) >= 4
+            )
+    return False
 
 
 def _step(instruction: Instruction) -> int:

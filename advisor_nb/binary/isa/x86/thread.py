@@ -45,11 +45,14 @@ _USER_CODE_64 = 0x33
 _RESTART_UNLESS_HANDLED = 514
 _GENERAL = ["rax", "rcx", "rdx", "rbx", "sp", "fp", "rsi", "rdi", *(f"r{n}" for n in range(8, 16))]
 _ARGUMENTS = ["rdi", "rsi", "rdx", "r10", "r8", "r9"]
-_LAYOUT = "r15 r14 r13 r12 fp rbx r11 r10 r9 r8 rax rcx rdx rsi rdi system_call pc cs flags sp ss fs_base bank ds es fs gs"
+_LAYOUT = (
+    "r15 r14 r13 r12 fp rbx r11 r10 r9 r8 rax rcx rdx rsi rdi system_call "
+    "pc cs flags sp ss fs_base bank ds es fs gs"
+)
 
 
 class Registers(ctypes.Structure):
-    """`user_regs_struct`. The base of `gs`, which Linux programs leave unused, is the thread's counter bank."""
+    """`user_regs_struct`. The base of `gs`, which Linux programs leave unused, is the counter bank."""
 
     _fields_ = tuple((name, ctypes.c_int64) for name in _LAYOUT.split())
     pc: int
@@ -78,7 +81,7 @@ class Registers(ctypes.Structure):
 
     def general(self, register: int) -> int:
         """The value of a 64-bit register, given by the decoder's number for it."""
-        return int(getattr(self, _GENERAL[register - int(Register.RAX)]))  # type: ignore[call-overload]
+        return int(getattr(self, _GENERAL[register - int(Register.RAX)]))
 
     def prepare_system_call(self, pc: int, number: SystemCall, *arguments: int) -> None:
         self.pc, self.rax = pc, int(number)

@@ -10,7 +10,7 @@ from bisect import bisect_left
 from collections.abc import Callable
 from functools import cache, partial
 
-from iced_x86 import Code, Instruction, Register
+from iced_x86 import Code, Instruction, Mnemonic, Register
 
 from advisor_nb.binary.code import Block, Exit, Loop
 from advisor_nb.binary.counters import (
@@ -26,13 +26,22 @@ from advisor_nb.binary.flow import OUTSIDE, Edge, Via, foot, head, plan_flow
 from advisor_nb.binary.isa.x86 import probes
 from advisor_nb.binary.isa.x86.assembler import Assembler, Enumerated
 from advisor_nb.binary.isa.x86.cost import INFO, WRITES, mask_lanes
-from advisor_nb.binary.isa.x86.dataflow import ALL_FLAGS, INCREMENT_FLAGS, find_induction, flags_are_dead
+from advisor_nb.binary.isa.x86.dataflow import (
+    ALL_FLAGS,
+    INCREMENT_FLAGS,
+    ends_as_zero,
+    find_induction,
+    flags_are_dead,
+)
 from advisor_nb.binary.isa.x86.decode import Decoded, mask_of
 from advisor_nb.binary.isa.x86.door import Door
 from advisor_nb.binary.loops import find_loops
 from advisor_nb.binary.reentry import Reentry
 
-_CACHE_LINE = 64
+_FETCH_BLOCKS = (32, 64)
+_LONGEST_TIGHT_LOOP = 256
+_ADDED_BY_EXIT = {Exit.CALL: 3, Exit.INDIRECT_JUMP: 16}
+_ADDED_BY_MASK = 6
 
 
 def translate(
@@ -81,6 +90,18 @@ def _near_form(code: Enumerated) -> Enumerated:
     return instruction.code
 
 
+def _padding(here: int, start: int, end: int) -> int:
+    """The least that lets a loop span as many fetch blocks as its original, and so run as fast."""
+
+    def spans(address: int) -> list[int]:
+        return [(address % size + end - start - 1) // size for size in _FETCH_BLOCKS]
+
+    if end - start > _LONGEST_TIGHT_LOOP:
+        return 0
+    wanted = spans(start)
+    return next(padding for padding in range(_FETCH_BLOCKS[-1]) if spans(here + padding) == wanted)
+
+
 class _Translator:
     def __init__(
         self,
@@ -100,6 +121,7 @@ class _Translator:
         self.landings: list[LandingRow] = []
         self.lane_counters: dict[int, LaneCounter] = {}
         self.call_slots: dict[int, int] = {}
+        self.added: list[tuple[Edge, int]] = []
         self.out_of_line: list[Callable[[], None]] = []
 
         self.varying: dict[int, list[int]] = {}
@@ -111,7 +133,7 @@ class _Translator:
         loops = find_loops(self.function.successors) if cyclic else []
         parents = {loop.parent for loop in loops}
         innermost = [loop for number, loop in enumerate(loops) if number not in parents]
-        self.aligned = {min(loop.blocks) for loop in innermost}
+        self.aligned = {min(loop.blocks): max(loop.blocks) for loop in innermost}
         self.loop_of: dict[int, LoopCounter] = {}
         self.loop_counters: dict[int, LoopCounter] = {}
         for loop in innermost:
@@ -143,7 +165,8 @@ class _Translator:
                     self.out_of_line.append(partial(self._entry, number, then_jump=True))
             if number in self.aligned:
                 self._mark(block.first, head(number), self.loop_of.get(number), Stretch.GLUE)
-                a.pad((self.function.addresses[block.first] - a.here) % _CACHE_LINE)
+                start, end = block.first, blocks[self.aligned[number]].last + 1
+                a.pad(_padding(a.here, self.function.addresses[start], self.function.addresses[end]))
             a.label(number)
             self._body(number, block)
             self._exit(number, block)
@@ -164,6 +187,7 @@ class _Translator:
             entries,
             self.marks,
             self.landings,
+            self.added + [(edge, 1) for edge in self.slots],
         )
 
     def _mark(self, instruction: int, node: int, loop: LoopCounter | None, stretch: int) -> None:
@@ -196,6 +220,8 @@ class _Translator:
         before = (arrival, OUTSIDE) if source is None else (blocks[source].last + 1, foot(source))
         after = (before[0] - 1, OUTSIDE) if target is None else (arrival, head(target))
         within = left if left is entered else None
+        if left is not entered:
+            self.added.append((edge, 2))
         if left and not within:
             self._mark(*before, left, Stretch.PROBE)
             closed = partial(self._mark, *before, None, Stretch.PROBE)
@@ -207,7 +233,14 @@ class _Translator:
         if entered and not within:
             self._mark(*after, None, Stretch.PROBE)
             opened = partial(self._mark, *after, entered, Stretch.PROBE)
-            probes.open_loop(a, entered, self._dead(arrival, ALL_FLAGS), opened)
+            if (
+                source is not None
+                and entered.induction.bits == 64
+                and ends_as_zero(self.decoded, source, entered.induction.register)
+            ):
+                opened()
+            else:
+                probes.open_loop(a, entered, self._dead(arrival, ALL_FLAGS), opened)
 
     def _jump(self, target: int | None, link_address: int | None) -> None:
         """Go to a block, or else to an address outside the function."""
@@ -261,8 +294,14 @@ class _Translator:
         here = self.a.here
         self.landings.append((start, landing or here, node, loop))
         self.marks.append((here, start, node, loop, Stretch.PROGRAM))
-        if start < end:
-            self._copy(start, end)
+        kept = end
+        if end < len(self.function.block_of) and self.function.block_of[end] in self.aligned:
+            while kept > start and self.decoded.instructions[kept - 1].mnemonic == Mnemonic.NOP:
+                kept -= 1  # we align the loop ourselves
+        if start < kept:
+            self._copy(start, kept)
+        for index in range(kept, end):
+            self.landings.append((index, self.a.here, node, loop))
 
     def _copy(self, start: int, end: int) -> None:
         a, addresses, displacements = self.a, self.function.addresses, self.decoded.displacements
@@ -287,6 +326,7 @@ class _Translator:
             since, slot = masks.get((mask, lanes), (-1, -1))
             if since < 0 or not instruction.has_op_mask or self._writes(mask, since, index):
                 slot = self._allocate()
+                self.added.append(((Via.BLOCK, self.function.block_of[index]), _ADDED_BY_MASK))
                 probes.add_active_lanes(self.a, slot, instruction, lanes, self._dead(index, ALL_FLAGS))
             masks[mask, lanes] = index, slot
             self.lane_counters[index] = LaneCounter(slot, None, lanes)
@@ -301,6 +341,8 @@ class _Translator:
     def _exit(self, number: int, block: Block) -> None:
         a, instruction = self.a, self.decoded.instructions[block.last]
         following = number + 1 if number + 1 < len(self.function.blocks) else None
+        if block.exit in _ADDED_BY_EXIT:
+            self.added.append(((Via.BLOCK, number), _ADDED_BY_EXIT[block.exit]))
         if block.exit in (Exit.RETURN, Exit.TRAP, Exit.SYSTEM_CALL):
             self._copy(block.last, block.last + 1)
         if block.exit == Exit.SYSTEM_CALL:  # it may return twice, or never
