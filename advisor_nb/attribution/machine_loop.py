@@ -7,7 +7,7 @@ copies each source operation has. Where the evidence is ambiguous the answer is 
 from __future__ import annotations
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from functools import cached_property
 
 from advisor_nb.attribution.source_loops import LoopNest
@@ -71,7 +71,8 @@ class MachineLoop:
     @cached_property
     def _element_bytes(self) -> int | None:
         sizes = {_element_bytes(self.code.costs[index]) for index in self.own} - {None}
-        return sizes.pop() if len(sizes) == 1 else None
+        converts = any(self.code.costs[index].operation == "convert" for index in self.own)
+        return sizes.pop() if len(sizes) == 1 and not converts else None
 
     def _elements(self, index: int) -> tuple[int, int | None]:
         """The bytes that an instruction moves, and the size of each element."""
@@ -118,23 +119,49 @@ class MachineLoop:
     @cached_property
     def copies(self) -> Counter[tuple[Chain, str]]:
         """How many lanes or copies one pass has of each operation that an iteration does once."""
-        copies: Counter[tuple[Chain, str]] = Counter()
+        copies: dict[tuple[Chain, str], Counter[int]] = defaultdict(Counter)
         for index in self.own:
             chain, cost = self.nest.chains[index], self.code.costs[index]
             if not self._is_in_body(chain):
                 continue
-            size, element = self._elements(index)
+            (size, element), block = self._elements(index), self.code.function.block_of[index]
             if cost.flop:
                 if cost.lanes == 1 < self.vector_length:  # the steps of an ordered sum get assorted columns
                     chain = (*chain[:-1], chain[-1]._replace(column=0))
-                copies[chain, cost.operation] += cost.lanes
+                copies[chain, cost.operation][block] += cost.lanes
             elif is_call(self.nest, index):
-                copies[chain, "call"] += 1
+                copies[chain, "call"][block] += 1
             elif size and element and not cost.on_stack and self._moves(index):
-                copies[chain, "store" if cost.store_bytes else "load"] += size // element
+                copies[chain, "store" if cost.store_bytes else "load"][block] += size // element
             elif cost.intop and not size and not self._steps(index):
-                copies[chain, f"integer {cost.operation}"] += cost.lanes
-        return copies
+                copies[chain, f"integer {cost.operation}"][block] += cost.lanes
+        return Counter({key: self._in_one_pass(by_block) for key, by_block in copies.items()})
+
+    def _in_one_pass(self, by_block: Counter[int]) -> int:
+        """Copies in blocks that exclude each other, as after tail duplication, are one."""
+        if len(by_block) == 1:
+            return by_block.total()
+        first = min(by_block, key=self._order.index)
+        after = postorder(self.code.edges, [first], self.loop.blocks - {self.loop.header} | {first})
+        return sum(by_block[block] for block in after)
+
+    @cached_property
+    def _order(self) -> list[int]:
+        unreached = sorted(self.loop.blocks)
+        return [*reversed(postorder(self.code.edges, [self.loop.header], self.loop.blocks)), *unreached]
+
+    @cached_property
+    def is_tangled(self) -> bool:
+        """Whether it runs stores or calls of a statement outside its own, so that its passes are of both."""
+        statement = self.source.statement
+        return statement is not None and any(
+            self.code.counts.executions[index]
+            and has_effect(self.nest, index)
+            and (position := self.source.position_of(self.nest.chains[index]))
+            and position[0]
+            and not statement.holds(position)
+            for index in self.own
+        )
 
     def _moves(self, index: int) -> bool:
         return self.strides is None or self.strides.accesses.get(index) != 0
@@ -236,3 +263,8 @@ def _element_bytes(cost: Cost) -> int | None:
 def is_call(nest: LoopNest, index: int) -> bool:
     block = nest.code.function.blocks[nest.code.function.block_of[index]]
     return index == block.last and block.exit == Exit.CALL
+
+
+def has_effect(nest: LoopNest, index: int) -> bool:
+    cost = nest.code.costs[index]
+    return bool(cost.store_bytes and not cost.on_stack) or is_call(nest, index)

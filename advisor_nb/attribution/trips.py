@@ -8,11 +8,11 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
-from advisor_nb.attribution.machine_loop import MachineLoop, is_call
+from advisor_nb.attribution.machine_loop import MachineLoop, has_effect, is_call
 from advisor_nb.attribution.source_loops import LoopNest, SourceLoop
 from advisor_nb.binary.loops import postorder, reverse
 
@@ -81,10 +81,22 @@ class _SourceTrips:
             for number in loop.versions
         ):
             return True
+        if any(
+            self._strays(loop, self.inside) for loop in self.nest.loops if self.loop in loop.ancestry[:-1]
+        ):
+            return True
         return any(
-            self._is_jammed(candidate)
+            self._is_jammed(candidate) or candidate.is_tangled
             for version in self.ran
             for candidate in (version, *(self.all[child] for child in version.children))
+        )
+
+    def _strays(self, loop: SourceLoop, blocks: set[int]) -> bool:
+        """Whether some of a loop's stores or calls ran outside these blocks."""
+        block_of = self.code.function.block_of
+        return any(
+            block_of[i] not in blocks and self.executions[i] and has_effect(self.nest, i)
+            for i in loop.members
         )
 
     def _is_jammed(self, version: MachineLoop) -> bool:
@@ -151,16 +163,12 @@ class _SourceTrips:
             repeated = {chain for chain, kind in main.copies if kind in ("store", "call") or not once}
             for index in self.loose:
                 cost = self.code.costs[index]
-                works = self._has_effect(index) or (
+                works = has_effect(self.nest, index) or (
                     not once and (cost.flop or (cost.load_bytes and not cost.on_stack))
                 )
                 if works and self.executions[index] and nest.chains[index] in repeated:
                     return math.nan
         return math.nan if count and main.children else count
-
-    def _has_effect(self, index: int) -> bool:
-        cost = self.code.costs[index]
-        return bool(cost.store_bytes and not cost.on_stack) or is_call(self.nest, index)
 
     def _is_confirmed(self) -> bool:
         """Whether lanes are iterations, rather than the parts of a complex number or of a structure."""
@@ -235,17 +243,25 @@ class _SourceTrips:
 
     @cached_property
     def _within_one_entry(self) -> list[list[int]]:
-        """The forward edges, less those out of other statements' stores and calls."""
+        """The edges, less those round any outer loop and those out of other statements' stores and calls."""
         nest, block_of = self.nest, self.code.function.block_of
-        ours = {block_of[index] for index in self.loose if self._has_effect(index)} | self.inside
+        ours = {block_of[index] for index in self.loose if has_effect(self.nest, index)} | self.inside
         others = {
             block_of[index]
             for index, owner in enumerate(nest.owners)
             if block_of[index] not in ours
-            and self._has_effect(index)
+            and has_effect(self.nest, index)
             and not (owner and self.loop in owner.ancestry)
         }
-        return [[] if block in others else targets for block, targets in enumerate(self._forward)]
+        outer = {
+            loop.header
+            for loop in self.code.loops
+            if not loop.blocks <= self.inside and not loop.blocks.isdisjoint(self.inside)
+        } - self.inside
+        return [
+            [] if block in others else [target for target in targets if target not in outer]
+            for block, targets in enumerate(self.code.edges)
+        ]
 
     def _reaches(self, first: MachineLoop, second: MachineLoop, edges: list[list[int]]) -> bool:
         return first is not second and second.loop.header in postorder(edges, [first.loop.header])
@@ -261,6 +277,10 @@ class _SourceTrips:
     def _entries(self) -> float:
         if len(self.ran) == 1 and not self._loose_iterations:
             return self._flow_into(self.inside)
+        if parent := self.loop.parent:  # where its first iterations were peeled, ours are fully unrolled
+            around = {block for number in parent.versions for block in self.code.loops[number].blocks}
+            if self._strays(self.loop, around | self.inside):
+                return math.nan
         edges = self._within_one_entry
         if any(
             first.iterations_per_pass == second.iterations_per_pass and self._reaches(first, second, edges)
@@ -273,15 +293,16 @@ class _SourceTrips:
             block_of[i] for i in self.loose if self._work([i], weighted=True).keys() & self._per_iteration
         }
         core = self.inside | (working if self._loose_iterations else set())
-        return self._flow_into(set(postorder(edges, core)) & set(postorder(reverse(edges), core)))
+        return self._flow_into(set(postorder(edges, core)) & set(postorder(reverse(edges), core)), edges)
 
-    def _flow_into(self, blocks: set[int] | frozenset[int]) -> int:
-        around = {l.header for l in self.code.loops if l.header in blocks and not l.blocks <= blocks}  # noqa: E741
+    def _flow_into(self, blocks: Collection[int], edges: list[list[int]] | None = None) -> int:
+        """From other blocks, or by an edge that is not among these."""
         return self.code.counts.entries * (0 in blocks) + sum(
             count
             for source, targets in enumerate(self.code.edges)
             for target, count in targets.items()
-            if target in blocks and (source not in blocks or (target in around and target not in self.inside))
+            if target in blocks
+            and (source not in blocks or (edges is not None and target not in edges[source]))
         )
 
     def _describe(self, version: MachineLoop) -> Version:

@@ -27,7 +27,7 @@ class WallClock:
         self._turns = np.empty(len(order), np.int64)
         self._turns[order] = np.arange(len(order))
         self._most_at_once = 1.0
-        if len(order):
+        if samples.period_s.any():
             window_s = _WINDOW_PERIODS * np.median(samples.period_s) + samples.period_s.max()
             busy_s = np.bincount((samples.time_s.clip(0) / window_s).astype(np.int64), samples.period_s)
             self._most_at_once = max(float(np.ceil(busy_s.max() / window_s - 0.4)), 1.0)

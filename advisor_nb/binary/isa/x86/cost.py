@@ -102,6 +102,8 @@ def _kind(mnemonic: Enumerated) -> _Kind:
         return _Kind(element_bytes=_PRECISION[match[1]][1])
     if match := re.fullmatch("V?PCMP(?:EQ|GT|U)?([BWDQ])", name):
         return _Kind(0, "logic", element_bytes=_INTEGER_BYTES[match[1]])
+    if re.match("V?CVT|V?PMOV[SZU]|VPMOV[QDW][BWD]|V?PACK", name):
+        return _Kind(0, "convert", scalar=bool(_SCALAR_MOVES.fullmatch(name)))
     return _Kind(scalar=bool(_SCALAR_MOVES.fullmatch(name)))
 
 

@@ -78,7 +78,11 @@ def _inductions(decoded: Decoded, loop: Loop) -> tuple[list[Induction], dict[Enu
     found = []
     for register, indices in writes.items():
         steps = [_step(decoded.instructions[index]) for index in indices]
-        if 0 not in steps and sum(steps) and function.block_of[indices[0]] == function.block_of[indices[-1]]:
+        if (
+            0 not in steps
+            and sum(steps) != 0
+            and function.block_of[indices[0]] == function.block_of[indices[-1]]
+        ):
             sizes = {RegisterExt.size(decoded.instructions[index].op0_register) for index in indices}
             if sizes in ({4}, {8}) and register != Register.RSP:
                 found.append(Induction(register, 8 * sizes.pop(), sum(steps), indices[-1]))
