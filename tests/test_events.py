@@ -59,3 +59,11 @@ def test_library_that_is_loaded_and_unloaded(events, tmp_path, capfd):
     library = build("events.c", tmp_path, "-O2 -shared -fPIC")
     spin = region(survey_unchanged(capfd, events, "plugin", library), name="spin")
     assert (spin.entries, spin.total_flop) == (3, 3000)
+
+
+def test_hot_calls_to_leaves_are_still_counted_and_unwound(events, capfd):
+    ds = survey_unchanged(capfd, events, "leaves")
+    peek = region(ds, name="peek")
+    assert (peek.entries, peek.self_flop) == (30_000_001, 30_000_000)
+    assert region(ds, name="main").total_flop == ds.flop
+    assert region(ds, name="main").total_time >= 0.9 * ds.self_time.sum()

@@ -61,37 +61,44 @@ def line_of(recording: Recording, regions: Regions, function: int, address: int,
 
 
 def count_figures(recording: Recording, regions: Regions) -> Figures:
-    figures = Figures()
+    figures = Figures(by_path=[{} for _ in recording.functions])
+    costs: dict[Cost, int] = {}
+    groups: dict[tuple[int, Path, int], int] = {}
+    rows: list[tuple[int, int, int, float]] = []
     for number, record in enumerate(recording.functions):
-        by_path: dict[Path, Matrix] = {}
-        figures.by_path.append(by_path)
         if (code := record.code) is None:
             continue
         paths, addresses, ran = (
             regions.instruction_paths[number],
             code.function.addresses,
-            code.counts.executions,
+            code.counts.executions.tolist(),
         )
-        groups: dict[tuple[Path, int], dict[Cost, list[float]]] = defaultdict(dict)
-        for index, count in zip(np.flatnonzero(ran).tolist(), ran[ran > 0].tolist(), strict=True):
+        for index in np.flatnonzero(code.counts.executions).tolist():
             path = paths[index]
             line = line_of(recording, regions, number, addresses[index], path[-1]) if record.places else 0
-            sums = groups[path, line].setdefault(code.costs[index], [0.0, 0.0])
-            sums[0] += count
-            sums[1] += code.counts.full_lanes.get(index, count)
-        for (path, line), costs in groups.items():
-            rows = np.array([_row(cost) for cost in costs]).reshape(-1, COLUMNS)
-            row = np.array(list(costs.values())).ravel() @ rows
-            by_path[path] = by_path.get(path, 0) + row
-            if line:
-                figures.by_line[path[-1], line] = figures.by_line.get((path[-1], line), 0) + row
-            for cost, (count, _) in costs.items():
-                figures.executed[path[-1]][cost] += count
+            group = groups.setdefault((number, path, line), len(groups))
+            cost = costs.setdefault(code.costs[index], len(costs))
+            rows.append((group, cost, ran[index], code.counts.full_lanes.get(index, ran[index])))
         figures.blocks += [
-            (paths[block.first][-1], addresses[block.first], int(ran[block.first]))
+            (paths[block.first][-1], addresses[block.first], ran[block.first])
             for block in code.function.blocks
             if ran[block.first]
         ]
+
+    table = np.array(rows, np.float64).reshape(-1, 4)
+    pairs, pair_of = np.unique((table[:, 0] * len(costs) + table[:, 1]).astype(np.int64), return_inverse=True)
+    executions, full_lanes = (np.bincount(pair_of, table[:, column], len(pairs)) for column in (2, 3))
+    group_of, cost_of = np.divmod(pairs, len(costs) or 1)
+    fixed, by_lanes = np.array([_row(cost) for cost in costs]).reshape(-1, 2, COLUMNS).transpose(1, 0, 2)
+    sums = np.zeros((len(groups), COLUMNS))
+    np.add.at(sums, group_of, executions[:, None] * fixed[cost_of] + full_lanes[:, None] * by_lanes[cost_of])
+    for (number, path, line), row in zip(groups, sums, strict=True):
+        figures.by_path[number][path] = figures.by_path[number].get(path, 0) + row
+        if line:
+            figures.by_line[path[-1], line] = figures.by_line.get((path[-1], line), 0) + row
+    region_of, distinct = [path[-1] for _, path, _ in groups], list(costs)
+    for group, cost, count in zip(group_of.tolist(), cost_of.tolist(), executions.tolist(), strict=True):
+        figures.executed[region_of[group]][distinct[cost]] += count
     return figures
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from functools import cached_property
+from functools import cache, cached_property
 
 from advisor_nb.attribution.source_loops import LoopNest
 from advisor_nb.attribution.vectors import vector_width
@@ -120,9 +120,10 @@ class MachineLoop:
     def copies(self) -> Counter[tuple[Chain, str]]:
         """How many lanes or copies one pass has of each operation that an iteration does once."""
         copies: dict[tuple[Chain, str], Counter[int]] = defaultdict(Counter)
+        is_in_body = cache(self._is_in_body)
         for index in self.own:
             chain, cost = self.nest.chains[index], self.code.costs[index]
-            if not self._is_in_body(chain):
+            if not (cost.flop or cost.intop or cost.load_bytes or cost.store_bytes) or not is_in_body(chain):
                 continue
             (size, element), block = self._elements(index), self.code.function.block_of[index]
             if cost.flop:

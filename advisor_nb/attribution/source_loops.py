@@ -42,6 +42,7 @@ class SourceLoop:
     """Its machine loops."""
     members: list[int] = field(default_factory=list)
     """Its instructions, without those of nested loops."""
+    _positions: dict[int, tuple[Chain, Position | None]] = field(default_factory=dict)
 
     @property
     def ancestry(self) -> list[SourceLoop]:
@@ -49,10 +50,16 @@ class SourceLoop:
 
     def position_of(self, chain: Chain) -> Position | None:
         """Where an instruction stands in this loop's function, if it is in this very instance."""
-        depth = len(self.calls)
-        if self.place is None or len(chain) <= depth or chain[:depth] != self.calls:
-            return None
-        return _position(chain[depth]) if chain[depth].file == self.place.file else None
+        if (key := id(chain)) not in self._positions:  # equal chains are one object, and slow to compare
+            depth = len(self.calls)
+            is_ours = (
+                self.place
+                and chain[depth:]
+                and chain[:depth] == self.calls
+                and chain[depth].file == self.place.file
+            )
+            self._positions[key] = chain, _position(chain[depth]) if is_ours else None
+        return self._positions[key][1]
 
     def is_control(self, chain: Chain) -> bool:
         position = self.position_of(chain)
@@ -65,6 +72,7 @@ def _position(place: Place) -> Position:
     return place.line, place.column
 
 
+@cache
 def is_system_header(file: str) -> bool:
     return any(part in file for part in _SYSTEM_HEADERS)
 
@@ -149,10 +157,10 @@ class LoopNest:
         instructions = self.instructions(self.code.loops[number].blocks)
         chains = Counter(chain for index in instructions if (chain := self.chains[index]) and chain[-1].line)
         holders: dict[_Key, tuple[float, Chain]] = {}
-        total = chains.total()
+        total, branching = chains.total(), {place.file for chain in self._branches(number) for place in chain}
         for chain, count in chains.items():
             for depth, place in enumerate(chain):
-                source = self.sources(place.file)
+                source = self.sources(place.file) if place.file in branching else None
                 for statement in source.around(place[2:]) if source else ():
                     share = holders.get((chain[:depth], statement), (0.0, ()))[0]
                     holders[chain[:depth], statement] = share + count / total, chain[: depth + 1]
@@ -259,17 +267,23 @@ class LoopNest:
         owners: list[SourceLoop | None] = [None] * len(self.chains)
         claims: dict[Chain, SourceLoop] = {}
         for number, loop in enumerate(self.of_machine_loop):
-            for index in self.instructions(self.own_blocks[number]):
-                owners[index] = next((outer for outer in reversed(loop.ancestry) if outer in ran), None)
-                position = loop.position_of(self.chains[index])
+            own = self.instructions(self.own_blocks[number])
+            owner = next((outer for outer in reversed(loop.ancestry) if outer in ran), None)
+            for index in own:
+                owners[index] = owner
+            for chain in {self.chains[index] for index in own}:
+                position = loop.position_of(chain)
                 if loop in ran and position and loop.place and _may_hold(loop, position):
-                    key = self.chains[index][: len(loop.calls) + 1]
+                    key = chain[: len(loop.calls) + 1]
                     if key not in claims or claims[key] in loop.ancestry:
                         claims[key] = loop
+        claimants = {
+            chain: [claims[chain[:depth]] for depth in range(len(chain), 0, -1) if chain[:depth] in claims]
+            for chain in (set(self.chains) if claims else ())
+        }
         for index, chain in enumerate(self.chains) if claims else ():
-            for depth in range(len(chain), 0, -1):
-                claimant, owner = claims.get(chain[:depth]), owners[index]
-                if claimant and (owner is None or owner in claimant.ancestry):
+            for claimant in claimants[chain]:
+                if owners[index] is None or owners[index] is claimant or owners[index] in claimant.ancestry:
                     owners[index] = claimant
                     break
         for index, owner in enumerate(owners):

@@ -141,6 +141,8 @@ class Translation:
     lane_counters: dict[int, LaneCounter]
     call_slots: dict[int, int]
     """By the indirect call or tail call: its first target's slot, which that target's count follows."""
+    calls: dict[int, int]
+    """By the block that ends in a direct call: the address of the five-byte instruction that starts it."""
     entries: dict[int, int]
     """By the patched block: where its jump leads."""
     marks: list[MarkRow]

@@ -101,6 +101,10 @@ class Binary:
     def is_system(self) -> bool:
         return _SYSTEM.fullmatch(self.path.name) is not None
 
+    @property
+    def is_maths_library(self) -> bool:
+        return self.is_system and re.match(r"libm(vec)?[-.]", self.path.name) is not None
+
     @cached_property
     def lines(self) -> Lines | None:
         """None without debug information, and for code whose source is not the user's concern."""
@@ -183,6 +187,14 @@ class Binary:
             and isa.is_padding(self.elf.read(end, limit - end))
         )
         return Plan(decoded, plan_reentry(decoded.function, limit if padded else end, isa.JUMP_SIZE))
+
+    def reads_return_address(self, number: int) -> bool:
+        """True also where no unwind rules tell."""
+        decoded = self.plan(number).decoded
+        return decoded.hand_written or any(
+            (rule := self.frames.rule(address)).base == register and rule.offset == offset + 8
+            for address, register, offset in isa.frame_accesses(decoded)
+        )
 
     def costs(self, number: int) -> list[Cost]:
         if number not in self._costs:

@@ -12,7 +12,7 @@ from functools import partial
 from advisor_nb import door_layout as layout
 from advisor_nb.binary import isa
 from advisor_nb.binary.code import UncountableError
-from advisor_nb.collect import ptrace
+from advisor_nb.collect import ptrace, shortcuts
 from advisor_nb.collect.harvest import Totals
 from advisor_nb.collect.modules import Binaries
 from advisor_nb.collect.patches import Caller
@@ -52,6 +52,7 @@ class Collection:
                 break
             if self.sampler.wait_s() <= 0:
                 self.sampler.collect(tracer)
+                self._take_shortcuts()
             if time.monotonic_ns() > noted_ns + _LINKAGE_INTERVAL_NS:
                 noted_ns = time.monotonic_ns()
                 for process in {thread.process for thread in tracer.threads.values()}:
@@ -68,6 +69,16 @@ class Collection:
                 signal.sigtimedwait([signal.SIGCHLD], max(self.sampler.wait_s(), 0.0))
         self.end_ns = self.end_ns or time.monotonic_ns()
         tracer.detach_all()
+
+    def _take_shortcuts(self) -> None:
+        hot_calls = self.sampler.stacks.hot_calls
+        while hot_calls:
+            process, sites = hot_calls.popitem()
+            if process.counting and process.copies and (plans := shortcuts.find(process.copies, sites)):
+                self.tracer.stop(process.threads)
+                if process.counting:
+                    with suppress(ProcessLookupError):
+                        shortcuts.make(process.copies, plans)
 
     def _answer(self, thread: Thread) -> None:
         process, door = thread.process, thread.process.door

@@ -44,6 +44,10 @@ class Copies:
         """By target: where a jump to it goes on, once the dispatch is undone."""
         self.chains: dict[int, int] = {}
         """The dispatch table's rows that are not empty."""
+        self.shortcuts: dict[int, bytes] = {}
+        """For each call that goes straight to another copy, the bytes that it replaced."""
+        self.original_returns: dict[int, int] = {}
+        """For such a call's return address, the program's own."""
 
     def piece_at(self, runtime_address: int) -> Piece | None:
         position = bisect_right(self.pieces, runtime_address, key=attrgetter("start")) - 1
@@ -97,6 +101,7 @@ class Copies:
 
     def retire(self, module: Module, number: int, why: str) -> None:
         """Let a function run as it is. So must those that it jumps into, whose patches it would trip over."""
+        self._undo_shortcuts()
         for other in module.binary.entangled(number):
             module.retired.setdefault(
                 other, why if other == number else "uncounted code jumps into its middle"
@@ -134,8 +139,13 @@ class Copies:
         self.chains[row], self.stubs[target] = start, onward
         return onward
 
+    def _undo_shortcuts(self) -> None:
+        while self.shortcuts:
+            self.patches.memory.write(*self.shortcuts.popitem())
+
     def forget(self, gone: list[Module]) -> None:
         """Other code may take these modules' addresses, so the dispatch table starts again."""
+        self._undo_shortcuts()
         self.pieces = [piece for piece in self.pieces if piece.module not in gone]
         for row in self.chains:
             self.patches.memory.write_word(self.patches.door.dispatch_table + 8 * row, 0)

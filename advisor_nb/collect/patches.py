@@ -55,12 +55,16 @@ class Patches:
             arena.start <= runtime_address < arena.end for arena in self.arenas
         )
 
-    def arena(self, near: Module | None, size: int, caller: Caller) -> Arena:
+    def free_arena(self, near: Module | None, size: int) -> Arena | None:
         """An arena with `size` bytes free, from which a 32-bit displacement reaches the module."""
-        low, high = (near.end - _REACH, near.start + _REACH) if near else (0, 1 << 47)
-        for arena in self.arenas:
-            if low <= arena.start and arena.end <= high and arena.end - arena.free >= size:
-                return arena
+        low, high = _reach(near)
+        return next((a for a in self.arenas if low <= a.start and a.free + size <= a.end <= high), None)
+
+    def arena(self, near: Module | None, size: int, caller: Caller) -> Arena:
+        """The same, mapped now if there is none."""
+        if arena := self.free_arena(near, size):
+            return arena
+        low, high = _reach(near)
         maps = ptrace.mappings(caller.tid)
         for start, end in _gaps(maps, near.start if near else self.door.address, low, high, size):
             flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE | _MAP_FIXED_NOREPLACE
@@ -127,6 +131,10 @@ class Patches:
         if module.image is not None:
             module.image[runtime_address - module.start :][: len(span)] = span
         self.memory.write(runtime_address, span.data)
+
+
+def _reach(near: Module | None) -> tuple[int, int]:
+    return (near.end - _REACH, near.start + _REACH) if near else (0, 1 << 47)
 
 
 def _scatter(

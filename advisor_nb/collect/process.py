@@ -52,6 +52,7 @@ class Process:
             child.copies = theirs = Copies(patches, child.modules, ours.next_slot)
             theirs.pieces = [replace(piece, module=twins[piece.module]) for piece in ours.pieces]
             theirs.stubs, theirs.chains = dict(ours.stubs), dict(ours.chains)
+            theirs.shortcuts, theirs.original_returns = dict(ours.shortcuts), dict(ours.original_returns)
         return child
 
     def install_door(self, address: int) -> None:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from advisor_nb.binary import isa
 from advisor_nb.binary.counters import Stretch
-from advisor_nb.collect import ptrace
+from advisor_nb.collect import ptrace, shortcuts
 from advisor_nb.collect.threads import Interruption, Thread
 
 _PATIENCE = 4000
@@ -18,8 +18,15 @@ _PATIENCE = 4000
 
 def before_delivery(thread: Thread) -> None:
     process = thread.process
-    found = process.locate(thread) if process.counting and thread.bank is not None else None
-    if found is None or not int(ptrace.status_field(thread.tid, "SigCgt"), 16) >> thread.signal - 1 & 1:
+    if not (process.counting and process.copies and thread.bank is not None):
+        return
+    found = process.locate(thread)
+    if not (found or process.copies.original_returns):
+        return
+    if not int(ptrace.status_field(thread.tid, "SigCgt"), 16) >> thread.signal - 1 & 1:
+        return
+    shortcuts.restore_return_addresses(process.copies, thread)
+    if found is None:
         return
     module, translation, mark = found
     registers = thread.registers

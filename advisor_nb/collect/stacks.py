@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -21,6 +22,7 @@ from advisor_nb.collect.ptrace import Memory
 Frame = tuple[Binary | str, int, int]
 """A binary, a function's number and a link address. Other code has a label, -1 and 0."""
 
+_HOT_SAMPLES = 4
 _SEARCH_BYTES = 1 << 16
 _MOST_SEARCHES = 4
 _DEEPEST_FRAMES = 1 << 26
@@ -63,6 +65,10 @@ class Stacks:
         self.frames: dict[Frame, int] = {}
         self.stacks: dict[tuple[tuple[int, ...], bool, bool, bool], int] = {}
         """By frames, and whether it is complete, in a probe, and counted."""
+        self._by_number: list[Frame] = []
+        self._calls_seen: Counter[int] = Counter()
+        self.hot_calls: dict[Process, list[Frame]] = defaultdict(list)
+        """Call sites that samples have lately shown to be hot. Whoever acts on them takes them out."""
         self._steps: WeakKeyDictionary[Process, tuple[int, dict[int, _Step]]] = WeakKeyDictionary()
 
     def _steps_of(self, process: Process) -> dict[int, _Step]:
@@ -80,6 +86,10 @@ class Stacks:
         leaf = steps.get(pc) or steps.setdefault(pc, self._leaf(process, pc))
         frames = [] if leaf.frame is None else [leaf.frame]
         stump = self._walk(process, Stump(leaf, fp, sp), words, frames)
+        if len(frames) > 1:
+            self._calls_seen[frames[1]] += 1
+            if self._calls_seen[frames[1]] == _HOT_SAMPLES:
+                self.hot_calls[process].append(self._by_number[frames[1]])
         stack = (tuple(frames), stump.step.rule.outermost, leaf.in_probe, leaf.counted)
         number = self.stacks.setdefault(stack, len(self.stacks))
         return number, None if stump.step.rule.outermost or stump.step.frame is None else stump
@@ -143,7 +153,10 @@ class Stacks:
         return None
 
     def _frame(self, frame: Frame) -> int:
-        return self.frames.setdefault(frame, len(self.frames))
+        if frame not in self.frames:
+            self.frames[frame] = len(self._by_number)
+            self._by_number.append(frame)
+        return self.frames[frame]
 
     def _in_function(self, module: Module, number: int, link_address: int) -> int:
         if not module.is_counted(number):
@@ -194,6 +207,8 @@ class Stacks:
         return _Step(frame, rule, counted=process.counting and module.is_waiting(number, link_address))
 
     def _caller(self, process: Process, return_address: int) -> _Step:
+        if process.copies:
+            return_address = process.copies.original_returns.get(return_address, return_address)
         module = process.modules.at(return_address - 1)
         number = module.binary.function_at(return_address - 1 - module.bias) if module else None
         if module is None or number is None:

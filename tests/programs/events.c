@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 #include <errno.h>
 #include <execinfo.h>
+#include <math.h>
 #include <pthread.h>
 #include <setjmp.h>
 #include <signal.h>
@@ -36,6 +37,8 @@ KERNEL void walk_off(volatile double *p) {
     for (long i = 0;; i++) /* walk_off */
         p[i] = p[i] + 1;
 }
+
+KERNEL double peek(volatile double *p) { return *p + 1; }
 
 static void on_tick(int number) { ticks++, sink = spin(10, 1); }
 static void on_alarm(int number) { siglongjmp(escape, 1); }
@@ -93,6 +96,12 @@ int main(int argc, char **argv) {
             ;
         fflush(stdout);
         printf("%d\n", system("exit 3") >> 8);
+    } else if (!strcmp(mode, "leaves")) {
+        signal(SIGSEGV, on_fault);
+        if (!sigsetjmp(escape, 1))
+            for (long i = 0;; i++)
+                sink = peek(i < 30000000 ? &sink : NULL), sink = i & 7 ? sink : cos(i);
+        printf("%a\n", sink);
     } else if (!strcmp(mode, "exec")) {
         sink = spin(500, 1);
         execl(argv[0], argv[0], "fork", NULL);

@@ -1,7 +1,7 @@
 """All that depends on the instruction set. The rest of the package uses only these names."""
 
 from advisor_nb.binary.isa.x86.cost import cost_of
-from advisor_nb.binary.isa.x86.dataflow import constant_argument, find_strides
+from advisor_nb.binary.isa.x86.dataflow import constant_argument, find_strides, frame_accesses
 from advisor_nb.binary.isa.x86.decode import (
     ELF_MACHINE,
     Decoded,
@@ -18,6 +18,7 @@ from advisor_nb.binary.isa.x86.door import (
     entry_stubs,
     jumps,
 )
+from advisor_nb.binary.isa.x86.stubs import dispatch_stub, shortcut
 from advisor_nb.binary.isa.x86.thread import (
     FRAME_POINTER,
     SAMPLED_REGISTERS,
@@ -27,7 +28,7 @@ from advisor_nb.binary.isa.x86.thread import (
     Registers,
     SystemCall,
 )
-from advisor_nb.binary.isa.x86.translate import dispatch_stub, translate
+from advisor_nb.binary.isa.x86.translate import translate
 
 __all__ = [
     "ELF_MACHINE",
@@ -49,9 +50,11 @@ __all__ = [
     "dispatch_stub",
     "entry_stubs",
     "find_strides",
+    "frame_accesses",
     "is_padding",
     "jump_targets",
     "jumps",
     "linkage_slot",
+    "shortcut",
     "translate",
 ]

@@ -10,6 +10,7 @@ from advisor_nb.binary.code import Exit, Induction, Loop, Strides
 from advisor_nb.binary.isa.x86.assembler import Enumerated
 from advisor_nb.binary.isa.x86.cost import INFO, WRITES
 from advisor_nb.binary.isa.x86.decode import Decoded
+from advisor_nb.binary.isa.x86.thread import FRAME_POINTER, STACK_POINTER
 
 _BITS: Enumerated = RflagsBits
 INCREMENT_FLAGS: int = _BITS.OF | _BITS.SF | _BITS.ZF | _BITS.AF | _BITS.PF
@@ -191,3 +192,13 @@ def _operand(instruction: Instruction, number: int) -> object:
     if instruction.op_kind(number) == OpKind.MEMORY:
         return instruction.memory_base, instruction.memory_index, instruction.memory_displacement
     return RegisterExt.full_register(instruction.op_register(number))
+
+
+def frame_accesses(decoded: Decoded) -> list[tuple[int, int, int]]:
+    """Each operand at a fixed place in the frame: link address, DWARF register number and offset."""
+    numbers = {Register.RSP: STACK_POINTER, Register.RBP: FRAME_POINTER}
+    return [
+        (instruction.ip, numbers[instruction.memory_base], _signed32(instruction.memory_displacement))
+        for instruction in decoded.instructions
+        if instruction.memory_base in numbers
+    ]

@@ -14,7 +14,6 @@ from iced_x86 import Code, Instruction, Mnemonic, Register
 
 from advisor_nb.binary.code import Block, Exit, Loop
 from advisor_nb.binary.counters import (
-    Landing,
     LandingRow,
     LaneCounter,
     LoopCounter,
@@ -58,31 +57,6 @@ def translate(
     return _Translator(decoded, reentry, bias, address, first_slot, door, is_interior).run()
 
 
-def dispatch_stub(
-    address: int, target: int, otherwise: int, landing: Landing | None, slot: int
-) -> tuple[bytes, int, list[MarkRow]]:
-    """The stub for indirect jumps to `target`: its code, where the dispatch is undone, and its marks.
-
-    With a landing in a copy, it counts the arrival in `slot`.
-    """
-    a = Assembler(address)
-    probes.end_dispatch(a, target, otherwise)
-    onward = a.here
-    if landing is None:
-        a.jump_far(target)
-        return a.finish(), onward, []
-    marks: list[MarkRow] = [(address, landing.instruction, OUTSIDE, None, Stretch.PROBE)]
-
-    def mark(loop: LoopCounter | None) -> None:
-        marks.append((a.here, landing.instruction, landing.node, loop, Stretch.PROBE))
-
-    probes.add(a, slot, None, False, partial(mark, None))
-    if landing.loop:
-        probes.open_loop(a, landing.loop, False, partial(mark, landing.loop))
-    a.jump_to(landing.address)
-    return a.finish(), onward, marks
-
-
 @cache
 def _near_form(code: Enumerated) -> Enumerated:
     instruction = Instruction.create_branch(code, 0)
@@ -121,6 +95,7 @@ class _Translator:
         self.landings: list[LandingRow] = []
         self.lane_counters: dict[int, LaneCounter] = {}
         self.call_slots: dict[int, int] = {}
+        self.calls: dict[int, int] = {}
         self.added: list[tuple[Edge, int]] = []
         self.out_of_line: list[Callable[[], None]] = []
 
@@ -184,6 +159,7 @@ class _Translator:
             self.loop_counters,
             self.lane_counters,
             self.call_slots,
+            self.calls,
             entries,
             self.marks,
             self.landings,
@@ -404,6 +380,8 @@ class _Translator:
         if target is None:
             self._mark(block.last, node, None, Stretch.PROBE)
             self._note_target(block.last, instruction)
+        else:
+            self.calls[self.function.block_of[block.last]] = a.here
         if block.last not in self.reentry.covered and (target is None or not self.is_interior(target)):
             self._mark(block.last, node, None, Stretch.GLUE)
             a.jump_to(instruction.ip + self.bias)
