@@ -27,7 +27,7 @@ class CountedCode:
     function: Function
     counts: Counts
     costs: list[Cost]
-    """Of each instruction."""
+    """Of each instruction. Without debug information, those that did not run may be left at nothing."""
     edges: list[dict[int, int]]
     loops: list[Loop]
     strides: list[Strides | None]

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import gc
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
 
 import numpy as np
 import xarray as xr
@@ -17,6 +15,7 @@ from advisor_nb.attribution.figures import Figures, Matrix
 from advisor_nb.attribution.regions import Region, Regions
 from advisor_nb.attribution.times import ENOUGH_SAMPLES, Times
 from advisor_nb.attribution.vectors import vector_width
+from advisor_nb.garbage import garbage_collection_paused
 from advisor_nb.recording import Recording
 from advisor_nb.results import schema
 
@@ -26,7 +25,7 @@ Columns = dict[str, ArrayLike]
 
 
 def to_dataset(recording: Recording) -> xr.Dataset:
-    with _no_garbage_collection():
+    with garbage_collection_paused():
         regions = Regions(recording)
         tree = CallTree(recording, regions)
         figures = fig.count_figures(recording, regions)
@@ -75,18 +74,6 @@ def to_dataset(recording: Recording) -> xr.Dataset:
         sampler=recording.sampler,
         warnings=[*recording.warnings, *_doubts(recording, table, times)],
     )
-
-
-@contextmanager
-def _no_garbage_collection() -> Iterator[None]:
-    """We make many small objects and no cycles. In a kernel with a large heap, each sweep is slow."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
 
 
 def _descriptions(table: list[Region], figures: Figures, estimated: set[int]) -> Columns:

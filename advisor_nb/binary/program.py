@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -17,6 +18,7 @@ from advisor_nb.binary.dwarf.lines import Lines
 from advisor_nb.binary.elf import PT_LOAD, ElfFile, NotElfError
 from advisor_nb.binary.reentry import Reentry, plan_reentry
 
+_NOT_WORKED_OUT = Cost()
 _LONGEST_PADDING = 64
 _SYSTEM = re.compile(
     r"(ld-.*|lib(c|m|mvec|dl|rt|util|pthread|gcc_s|stdc\+\+|c\+\+|c\+\+abi|gomp|i?omp5?|gfortran|quadmath|ffi))"
@@ -196,11 +198,14 @@ class Binary:
             for address, register, offset in isa.frame_accesses(decoded)
         )
 
-    def costs(self, number: int) -> list[Cost]:
-        if number not in self._costs:
-            decoded = self.plan(number).decoded
-            self._costs[number] = [isa.cost_of(decoded, index) for index in range(len(decoded.instructions))]
-        return self._costs[number]
+    def costs(self, number: int, wanted: Iterable[int] | None = None) -> list[Cost]:
+        """For each instruction. Those not `wanted` may be left at nothing."""
+        decoded = self.plan(number).decoded
+        costs = self._costs.setdefault(number, [_NOT_WORKED_OUT] * len(decoded.instructions))
+        for index in range(len(costs)) if wanted is None else wanted:
+            if costs[index] is _NOT_WORKED_OUT:
+                costs[index] = isa.cost_of(decoded, index)
+        return costs
 
     @cached_property
     def linkage_table(self) -> range:

@@ -6,6 +6,7 @@ import atexit
 import ctypes
 import mmap
 import os
+import pickle
 import platform
 import signal
 import socket
@@ -22,6 +23,7 @@ from typing import TYPE_CHECKING, Any
 from advisor_nb import door_layout as layout
 from advisor_nb.collect.messages import Attach, Launch
 from advisor_nb.errors import AdvisorError, CollectionError
+from advisor_nb.garbage import garbage_collection_paused
 
 if TYPE_CHECKING:
     from advisor_nb.recording import Recording
@@ -67,7 +69,7 @@ class _Collector:
 
     def receive(self) -> Any:
         try:
-            reply = self.connection.recv()
+            message = self.connection.recv_bytes()
         except (EOFError, OSError):
             status = self.process.wait()
             how = (
@@ -76,6 +78,8 @@ class _Collector:
                 else f"failed with status {status}"
             )
             raise CollectionError(f"the collector {how}, so there is no result") from None
+        with garbage_collection_paused():
+            reply = pickle.loads(message)  # from our own child
         if isinstance(reply, AdvisorError):
             raise reply
         return reply

@@ -108,7 +108,8 @@ def _code(binary: Binary, number: int, counts: Counts) -> CountedCode:
         isa.find_strides(decoded, loop) if has_lines or ran[function.blocks[loop.header].first] else None
         for loop in loops
     ]
-    return CountedCode(function, counts, binary.costs(number), edges, loops, strides)
+    costs = binary.costs(number, None if has_lines else counts.executions.nonzero()[0].tolist())
+    return CountedCode(function, counts, costs, edges, loops, strides)
 
 
 def _forked(binary: Binary, number: int, block: Block, callee: str) -> _Id | None:

@@ -26,7 +26,7 @@ class Lines:
         self._line_table = cache(LineTable)
         self._scopes: dict[Unit, _Scopes | None] = {}
         self._chains: dict[int, Chain] = {}
-        self._shared: dict[Chain, Chain] = {}
+        self._shared: dict[object, Chain] = {}
         self._routine = cache(self._read_routine)
         self._calls: dict[tuple[Unit, int], Chain] = {}
 
@@ -57,7 +57,7 @@ class Lines:
                     chain = self._look_up(unit, link_address)
                 except _DAMAGED:
                     self._scopes[unit] = None
-            chain = self._chains[link_address] = self._shared.setdefault(chain, chain)
+            self._chains[link_address] = chain
         return chain
 
     def _look_up(self, unit: Unit, link_address: int) -> Chain:
@@ -68,9 +68,11 @@ class Lines:
         if scopes is None or position is None:
             return ()
         scope = scopes.at(link_address)
-        if scope is None:
-            return (Place(_NO_ROUTINE, *position),)
-        return (*self._calls_to(unit, scopes, scope), Place(self._routine(unit, scope), *position))
+        if (chain := self._shared.get(key := (unit, scope, position))) is None:
+            calls = () if scope is None else self._calls_to(unit, scopes, scope)
+            routine = _NO_ROUTINE if scope is None else self._routine(unit, scope)
+            chain = self._shared[key] = (*calls, Place(routine, *position))
+        return chain
 
     def _calls_to(self, unit: Unit, scopes: _Scopes, scope: int) -> Chain:
         if scope not in scopes.inlined:

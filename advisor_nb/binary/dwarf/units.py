@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from enum import IntEnum
 from typing import Any, NamedTuple
 
 from advisor_nb.binary.dwarf.cursor import Cursor
@@ -12,7 +11,7 @@ Sections = Callable[[str], bytes]
 """The contents of a section, by its name without `.debug_`."""
 
 
-class At(IntEnum):
+class At:
     SIBLING = 0x01
     NAME = 0x03
     STMT_LIST = 0x10
@@ -64,8 +63,9 @@ class _Abbreviation(NamedTuple):
     has_children: bool
     fields: list[tuple[int, int, int]]
     """Attribute, form and implicit value."""
-    size: int | None
-    """Of the attributes, if it is fixed."""
+    skips: list[tuple[int, int]]
+    """To pass over its attributes: so many bytes, and then one of this form, which varies in size, or 0."""
+    has_code: bool
 
 
 class Unit:
@@ -95,9 +95,16 @@ class Unit:
             tag, has_children, fields = cursor.leb128(), bool(cursor.byte()), []
             while (attribute := cursor.leb128()) | (form := cursor.leb128()):
                 fields.append((attribute, form, cursor.leb128(signed=True) if form == _IMPLICIT_CONST else 0))
-            is_fixed = all(form in self._sizes for _, form, _ in fields)
-            size = sum(self._sizes[form] for _, form, _ in fields) if is_fixed else None
-            self._abbreviations[number] = _Abbreviation(tag, has_children, fields, size)
+            skips, size = [], 0
+            for _, form, _ in fields:
+                size += self._sizes.get(form, 0)
+                if form not in self._sizes:
+                    skips.append((size, form))
+                    size = 0
+            has_code = any(attribute in (At.LOW_PC, At.RANGES) for attribute, _, _ in fields)
+            self._abbreviations[number] = _Abbreviation(
+                tag, has_children, fields, [*skips, (size, 0)], has_code
+            )
         return self._abbreviations[code]
 
     def read(self, cursor: Cursor, form: int) -> Value:
@@ -129,7 +136,7 @@ class Unit:
         return self._attributes(cursor, self._abbreviation(cursor.leb128()))
 
     def routines(self) -> Iterator[tuple[int, int, int | None, Attributes]]:
-        """Each subprogram and inlined call: tag, offset, offset of the one around it, and attributes."""
+        """Subprograms with code, and inlined calls: tag, offset, the enclosing offset, attributes."""
         cursor, known = Cursor(self.sections("info"), self._first), self._abbreviations
         around: list[int | None] = [None]
         while cursor.at < self.end and around:
@@ -138,20 +145,20 @@ class Unit:
                 around.pop()
                 continue
             abbreviation = known.get(code) or self._abbreviation(code)
-            tag, has_children, _, size = abbreviation
-            inner = around[-1]
-            if tag in (SUBPROGRAM, INLINED_SUBROUTINE):
-                yield tag, offset, inner, self._attributes(cursor, abbreviation)
-                inner = offset
+            tag, has_children, _, skips, has_code = abbreviation
+            inner = offset if tag in (SUBPROGRAM, INLINED_SUBROUTINE) else around[-1]
+            if inner == offset and (has_code or tag == INLINED_SUBROUTINE):
+                yield tag, offset, around[-1], self._attributes(cursor, abbreviation)
             elif has_children and tag in _TYPES and inner is None:  # only a local class has code inside
                 sibling = self.reference(self._attributes(cursor, abbreviation).get(At.SIBLING))
                 if sibling is not None and sibling > offset:
                     cursor.at = sibling
                     continue
-            elif size is None:
-                self._attributes(cursor, abbreviation)
             else:
-                cursor.at += size
+                for size, form in skips:
+                    cursor.at += size
+                    if form:
+                        self.read(cursor, form)
             if has_children:
                 around.append(inner)
 
@@ -162,7 +169,7 @@ class Unit:
             self.offset + int(number) if form in _LOCAL_REFS else int(number) if form == _REF_ADDR else None
         )
 
-    def _indexed(self, section: str, base: At, index: int, size: int) -> int:
+    def _indexed(self, section: str, base: int, index: int, size: int) -> int:
         return Cursor(self.sections(section), self.root[base][1] + index * size).fixed(size)
 
     def text(self, value: Value | None) -> bytes:
