@@ -37,6 +37,20 @@ def test_threaded_matrix_product(dtype, precision):
     assert all(result.tobytes() == expected.tobytes() for result in results)
 
 
+def test_blas_kernels_without_unwind_rules_are_credited_to_their_caller():
+    a = np.ones((1500, 1500))
+
+    def work():
+        c = a @ a
+        for _ in range(20):
+            c += a
+
+    with threadpool_limits(1):
+        ds = advisor_nb.survey(work)
+    assert region(ds, name="DOUBLE_matmul").total_flop == pytest.approx(2 * 1500**3, rel=0.02)
+    assert ds.context_total_flop[ds.context_parent == -1].max() < 2.02 * 1500**3
+
+
 def test_ufunc_and_scipy():
     x = np.linspace(1, 2, 1_000_003)
     square = np.random.default_rng(0).random((300, 300))

@@ -64,49 +64,51 @@ class CallGraph:
 def whole_stacks(recording: Recording, graph: CallGraph) -> Iterator[tuple[list[Site], Chosen]]:
     """Each sample's sites, from the innermost.
 
-    Where unwinding stopped short, the nearest witness goes on for as long as the counted calls bear it out.
-    Beyond that, samples are dealt out among the callers by their calls.
+    Where unwinding stopped short, the thread's next witness goes on as far as the counted calls bear it
+    out. Where there is none, samples are dealt out among the callers by their calls.
     """
-    witnesses: dict[int, list[int]] = defaultdict(list)
+    thread = recording.samples.thread
+    witnessed: dict[tuple[int, int], dict[int, list[Site]]] = defaultdict(dict)
     for sample, witness in sorted(recording.witnesses.items()):
-        witnesses[witness[0][0]].append(sample)
-    for number, chosen in _groups(recording.samples.stack, np.arange(len(recording.samples.stack))):
-        stack = recording.stacks[number]
-        if not stack.sites:
-            continue
-        sites = _extend(recording, graph, [stack.sites[0]], stack.sites[1:], trusted=True)
-        if stack.complete and sites[-1][0] not in graph.forked:
-            yield sites, chosen
-        elif (seen := witnesses.get(sites[-1][0])) and sites[-1][0] not in graph.forked:
-            for sample, part in _groups(_nearest(recording, np.array(seen), chosen), chosen):
-                longer = _extend(recording, graph, sites, recording.witnesses[sample][1:], trusted=False)
-                yield from _deal(graph, longer, part)
+        sites = _extend(recording, graph, witness, trusted=False)
+        for depth, (function, _) in enumerate(sites[:-1]):
+            witnessed[int(thread[sample]), function][sample] = sites[depth + 1 :]
+    pending = []
+    for number, chosen in _groups(recording.samples.stack, np.arange(len(thread))):
+        if (stack := recording.stacks[number]).sites:
+            sites = _extend(recording, graph, stack.sites, trusted=True)
+            if stack.complete and sites[-1][0] not in graph.forked:
+                yield sites, chosen
+            else:
+                pending += [(sites, part) for _, part in _groups(thread[chosen], chosen)]
+    while pending:
+        sites, chosen = pending.pop()
+        outermost, on_path = sites[-1][0], {function for function, _ in sites}
+        calls = [call for call in graph.callers[outermost] if call.site[0] not in on_path]
+        seen = witnessed.get((int(thread[chosen[0]]), outermost), {})
+        if samples := [sample for sample, rest in seen.items() if rest[-1][0] not in on_path]:
+            following = np.array(samples).take(np.searchsorted(samples, chosen), mode="clip")
+            pending += [([*sites, *seen[sample]], part) for sample, part in _groups(following, chosen)]
+        elif calls:
+            bounds = np.cumsum([call.count for call in calls])
+            # Multiples of the golden ratio spread evenly over the callers and over time.
+            picks = bounds.searchsorted((chosen + len(sites) / 7) * _GOLDEN_RATIO % 1 * bounds[-1], "right")
+            pending += [([*sites, calls[pick].site], part) for pick, part in _groups(picks, chosen)]
         else:
-            yield from _deal(graph, sites, chosen)
+            yield sites, chosen
 
 
 def _groups(keys: NDArray[np.int64], chosen: Chosen) -> Iterator[tuple[int, Chosen]]:
+    if len(keys) and keys.min() == keys.max():
+        return iter([(int(keys[0]), chosen)])
     order = np.argsort(keys, kind="stable")
     values, starts = np.unique(keys[order], return_index=True)
     return zip(values.tolist(), np.split(chosen[order], starts[1:]), strict=False)
 
 
-def _nearest(recording: Recording, seen: Chosen, chosen: Chosen) -> Chosen:
-    """For each sample, the next witness of its own thread; failing that, some other."""
-    thread = recording.samples.thread
-    nearest: Chosen = seen[seen.searchsorted(chosen).clip(max=len(seen) - 1)]
-    for tid in np.unique(thread[chosen]).tolist():
-        if len(own := seen[thread[seen] == tid]):
-            its = thread[chosen] == tid
-            nearest[its] = own[own.searchsorted(chosen[its]).clip(max=len(own) - 1)]
-    return nearest
-
-
-def _extend(
-    recording: Recording, graph: CallGraph, sites: list[Site], callers: tuple[Site, ...], trusted: bool
-) -> list[Site]:
-    """Add callers, but not the interpreter's own, and stop at an OpenMP region."""
-    sites = list(sites)
+def _extend(recording: Recording, graph: CallGraph, unwound: tuple[Site, ...], trusted: bool) -> list[Site]:
+    """With the tail calls that unwinding misses, without the interpreter, and up to an OpenMP region."""
+    sites, callers = [unwound[0]], unwound[1:]
     for site in callers:
         if sites[-1][0] in graph.forked:
             break
@@ -118,21 +120,3 @@ def _extend(
         ):
             sites.append(site)
     return sites
-
-
-def _deal(graph: CallGraph, sites: list[Site], chosen: Chosen) -> Iterator[tuple[list[Site], Chosen]]:
-    pending = [(sites, chosen)]
-    while pending:
-        sites, chosen = pending.pop()
-        on_path = {function for function, _ in sites}
-        calls = [call for call in graph.callers[sites[-1][0]] if call.site[0] not in on_path]
-        if len(calls) < 2:
-            if calls:
-                pending.append(([*sites, calls[0].site], chosen))
-            else:
-                yield sites, chosen
-            continue
-        bounds = np.cumsum([call.count for call in calls])
-        # Multiples of the golden ratio spread evenly over the callers and over time.
-        picks = bounds.searchsorted((chosen + len(sites) / 7) * _GOLDEN_RATIO % 1 * bounds[-1], "right")
-        pending += [([*sites, calls[pick].site], part) for pick, part in _groups(picks, chosen)]

@@ -61,10 +61,11 @@ class Function:
         index = bisect_left(self.addresses, link_address)
         return index if index < len(self.addresses) - 1 and self.addresses[index] == link_address else None
 
-    def is_return_address(self, link_address: int) -> bool:
+    def call_before(self, link_address: int) -> Block | None:
+        """The block whose call returns to this address."""
         index = self.instruction_at(link_address)
         block = self.blocks[self.block_of[index - 1]] if index else None
-        return block is not None and block.exit == Exit.CALL and block.last + 1 == index
+        return block if block and block.exit == Exit.CALL and block.last + 1 == index else None
 
     def instruction_around(self, link_address: int) -> int:
         return min(bisect_right(self.addresses, link_address), len(self.addresses) - 1) - 1

@@ -104,9 +104,7 @@ def _calls(
             for target, count in [*(bank[slot : slot + 2].tolist() for bank in banks), *other_targets[slot]]:
                 yield number, target, count
         elif block.target is None and block.target_address is not None:
-            target = block.target_address + module.bias
-            if (pointer := module.binary.linkage_slot(block.target_address)) is not None:
-                target = module.imported(pointer)
+            target = module.resolve(block.target_address)
             yield number, target, ran if block.exit == Exit.CALL else int(counts.taken[number])
         if number + 1 == len(function.blocks) and block.continues and block.exit != Exit.CALL:
             yield number, function.addresses[-1] + module.bias, ran - int(counts.taken[number])

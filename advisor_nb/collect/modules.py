@@ -75,10 +75,13 @@ class Module:
         table = self.binary.linkage_table
         self.linkage = memory.read(table.start + self.bias, len(table)) or self.linkage
 
-    def imported(self, slot: int) -> int:
-        """The run-time address in this slot of the table, or 0."""
-        table = self.binary.linkage_table
-        return int.from_bytes(self.linkage[slot - table.start :][:8], "little") if slot in table else 0
+    def resolve(self, link_address: int) -> int:
+        """The run-time address that a direct call leads to, through any linkage stub. 0 if not known."""
+        slot, table = self.binary.linkage_slot(link_address), self.binary.linkage_table
+        if slot is None:
+            return link_address + self.bias
+        at = slot - table.start
+        return int.from_bytes(self.linkage[at : at + 8], "little") if slot in table else 0
 
     def is_counted(self, number: int | None) -> bool:
         return self.why_unarmed is None and number in self.translations and number not in self.retired

@@ -216,6 +216,20 @@ class Process:
         module, size = self.modules.at(pc), len(isa.SYSTEM_CALL_CODE)
         return bool(module and module.binary.elf.read(pc - size - module.bias, size) == isa.SYSTEM_CALL_CODE)
 
+    def called_before(self, return_address: int) -> list[int]:
+        """What the counted call that returns here is known to have called."""
+        module = self.modules.at(return_address)
+        number = module.binary.function_at(return_address - module.bias) if module else None
+        if module is None or number not in module.translations:
+            return []
+        translation = module.translations[number]
+        block = translation.function.call_before(return_address - module.bias)
+        if block is None:
+            return []
+        if block.target_address is not None:
+            return [module.resolve(block.target_address)]
+        return [int(bank[translation.call_slots[block.last]]) for bank in self.banks.used]
+
     def locate(self, thread: Thread) -> tuple[Module, Translation, Mark] | None:
         pc = thread.registers.pc
         piece = self.copies.piece_at(pc) if self.copies else None

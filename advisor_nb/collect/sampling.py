@@ -11,13 +11,12 @@ import time
 from array import array
 from collections.abc import Iterable
 from contextlib import suppress
-from operator import itemgetter
 
 import numpy as np
 
 from advisor_nb.collect import perf, ptrace
 from advisor_nb.collect.harvest import Totals
-from advisor_nb.collect.stacks import Stacks, Stump
+from advisor_nb.collect.stacks import Stacks
 from advisor_nb.collect.threads import Thread
 from advisor_nb.collect.tracer import Tracer
 from advisor_nb.recording import Samples
@@ -26,7 +25,8 @@ _FIRST_PERIOD_NS = 997_000
 """Not a round number, so that samples do not keep step with a program's timers."""
 _SAMPLES_BEFORE_SLOWING = (1_000, 2_500, 20_000)
 _SAMPLES_PER_LATER_STEP = 50_000
-_WITNESSES_AT_ONCE = 2
+_PERIODS_BETWEEN_WITNESSES = 4
+_EAGER_WITNESSES = 100
 _LONGEST_WAIT_S = 0.05
 
 
@@ -49,6 +49,7 @@ class Sampler:
         """Threads without a ring, and the CPU time of theirs that samples already stand for."""
         self._rows = array("q")
         self._slowings = 0
+        self._wants_witness = False
         self.has_spare_cpu = False
         self._pauses: list[tuple[int, int]] = []
         self._last_ns = time.monotonic_ns()
@@ -86,11 +87,13 @@ class Sampler:
     def wait_s(self) -> float:
         """How long until `collect` is due."""
         periods = 1 if self._polled else min((ring.capacity for ring in self._rings.values()), default=99) / 3
+        periods = min(periods, _PERIODS_BETWEEN_WITNESSES) if self._wants_witness else periods
         interval_s = min(periods * self._period_ns / 1e9, _LONGEST_WAIT_S)
         return interval_s - (time.monotonic_ns() - self._last_ns) / 1e9
 
     def collect(self, tracer: Tracer) -> None:
         before_ns, self._last_ns, known = self._last_ns, time.monotonic_ns(), len(self._rows)
+        self._wants_witness = False
         self.drain()
         if self._polled:
             self._poll(tracer)
@@ -116,18 +119,17 @@ class Sampler:
 
     def _add(self, thread: Thread, period_ns: int, samples: Iterable[perf.Sample]) -> None:
         process = thread.process
-        stumps: dict[int, tuple[int, Stump]] = {}
+        stump = None
         for time_ns, pc, fp, sp, words in samples:
             if not process.counting and process.modules.is_unknown(pc):
                 with suppress(ProcessLookupError):
                     if maps := ptrace.mappings(thread.tid):
                         process.update_modules(maps, None)
             stack, stump = self.stacks.unwind(process, pc, fp, sp, words)
-            if stump:
-                stumps[stump.sp] = len(self._rows) // 4, stump
+            self._wants_witness |= stump is not None and len(self.witnesses) < _EAGER_WITNESSES
             self._rows.extend((time_ns, period_ns, thread.tid, stack))
-        for sample, stump in sorted(stumps.values(), key=itemgetter(0))[-_WITNESSES_AT_ONCE:]:
-            self.witnesses[sample] = self.stacks.witness(process, stump)
+        if stump:  # only the newest sample's stack is likely to be there still
+            self.witnesses[len(self._rows) // 4 - 1] = self.stacks.witness(process, stump)
 
     def _poll(self, tracer: Tracer) -> None:
         """A sample stands for the CPU time since the last, so a thread that waits for a CPU gains nothing."""

@@ -45,8 +45,7 @@ def find(copies: Copies, sites: Iterable[Frame]) -> list[Plan]:
         target = function.blocks[block].target_address
         if target is None or block not in translation.calls or block + 1 not in translation.entries:
             continue
-        slot = module.binary.linkage_slot(target)
-        target = target + module.bias if slot is None else module.imported(slot)
+        target = module.resolve(target)
         home = copies.modules.at(target)
         callee = home.binary.function_at(target - home.bias) if home else None
         is_new = translation.calls[block] not in copies.shortcuts

@@ -128,7 +128,11 @@ class Stacks:
         frames = [stump.step.frame]
         for _ in range(_MOST_SEARCHES):
             stump = self._walk(process, stump, _LiveStack(process.memory, stump.sp), frames)
-            found = None if stump.step.rule.outermost else self._search(process, stump.sp)
+            found = (
+                None
+                if stump.step.rule.outermost
+                else self._search(process, stump.sp, self._by_number[frames[-1]])
+            )
             if found is None:
                 break
             stump = found
@@ -136,20 +140,15 @@ class Stacks:
             frames.append(found.step.frame)
         return tuple(frames)
 
-    def _search(self, process: Process, sp: int) -> Stump | None:
-        """The first word above `sp` that is the return address of a call in counted code."""
+    def _search(self, process: Process, sp: int, callee: Frame) -> Stump | None:
+        """The first word above `sp` that is the return address of a call to this frame's function."""
         raw = process.memory.read(sp, _SEARCH_BYTES)
         words = np.frombuffer(raw, np.int64, len(raw) // 8)
         for index in np.flatnonzero(process.modules.hold(words)).tolist():
-            address = int(words[index])
-            module = process.modules.at(address)
-            number = module.binary.function_at(address - module.bias) if module else None
-            if (
-                module
-                and number in module.translations
-                and module.translations[number].function.is_return_address(address - module.bias)
-            ):
-                return Stump(self._caller(process, address), 0, sp + 8 * index + 8)
+            for target in process.called_before(int(words[index])):
+                module = process.modules.at(target)
+                if module and (module.binary, module.binary.function_at(target - module.bias)) == callee[:2]:
+                    return Stump(self._caller(process, int(words[index])), 0, sp + 8 * index + 8)
         return None
 
     def _frame(self, frame: Frame) -> int:
