@@ -98,6 +98,9 @@ class Recording:
     sampler: str
     elapsed_s: float
     system_time_s: float
+    paused_s: float = 0.0
+    unseen_cpu_s: float = 0.0
+    """Used meanwhile by children that were there before, and so were not traced."""
     exit_status: int = 0
     interrupted: bool = False
     warnings: list[str] = field(default_factory=list)

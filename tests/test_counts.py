@@ -88,6 +88,9 @@ def test_threads(tmp_path, capfd, compiler, flags):
     assert region(ds, name="sweep").total_flop == pytest.approx(10 * n, abs=1000)  # the runtime has a few
     assert trips(loop_at(ds, "threads.c", "worker")) == (48, 48 * n)
     assert region(ds, name="worker").total_flop == 96 * n
+    assert region(ds, name="main").total_flop == pytest.approx(
+        10 * n, abs=1000
+    )  # threads have their own roots
 
 
 @pytest.mark.parametrize("flags", ["-O0", "-O2", "-O3 -march=native"])
@@ -146,3 +149,19 @@ def test_program_without_symbols_or_section_headers(tmp_path, capfd):
     ds = survey_unchanged(capfd, str(program), "20")
     assert ds.flop == whole.flop > 0
     assert "Compile with -g" in ds.attrs["run"]
+
+
+@pytest.mark.parametrize("flags", ["-O0", "-O2", "-O3", "-O3 -march=native"])
+def test_openmp_nest_ordered_sum_and_inlined_operators(tmp_path, capfd, flags):
+    n = 96
+    ds = survey_unchanged(capfd, build("nests.cpp", tmp_path, f"{flags} -fopenmp"), str(n))
+
+    rows, columns = (loop_at(ds, "nests.cpp", f"parallel_{name}") for name in ("rows", "columns"))
+    assert (rows.iterations, rows.total_flop, columns.parent) == (n, 2 * n * n, rows.region)
+    assert trips(columns) == (n, n * n)
+    assert trips(loop_at(ds, "nests.cpp", "sum")) == (1, n)
+    if flags != "-O0":
+        operators = loop_at(ds, "nests.cpp", "operators")
+        assert (operators.self_flop, operators.body_flop) == (0, 4 * n)
+        assert operators.arithmetic_intensity == pytest.approx(4 / 48, rel=0.05)
+        assert np.isnan(region(ds, name="operator+(Pair, Pair)").arithmetic_intensity)

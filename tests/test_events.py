@@ -67,3 +67,7 @@ def test_hot_calls_to_leaves_are_still_counted_and_unwound(events, capfd):
     assert (peek.entries, peek.self_flop) == (30_000_001, 30_000_000)
     assert region(ds, name="main").total_flop == ds.flop
     assert region(ds, name="main").total_time >= 0.9 * ds.self_time.sum()
+
+
+def test_timeout_runs_out_although_its_process_keeps_being_paused(events, capfd):
+    assert survey_unchanged(capfd, events, "timeout").elapsed > 1.3

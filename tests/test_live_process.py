@@ -176,3 +176,15 @@ def test_denied_ptrace_is_explained_and_nothing_runs(tmp_path):
     output = run_python(PRODUCT, build("deny.c", tmp_path), "101")
     assert "ptrace is denied" in output
     assert "ran" not in output.split()
+
+
+def test_workers_that_were_there_before_are_not_read_as_no_work():
+    output = run_python("""
+        import concurrent.futures, json, advisor_nb
+        with concurrent.futures.ProcessPoolExecutor(1) as pool:
+            pool.submit(int).result()
+            ds = advisor_nb.survey(lambda: pool.submit(sum, range(30_000_000)).result())
+        print(float(ds.flop), json.loads(ds.attrs["run"])["warnings"])
+    """)
+    assert output.startswith("nan")
+    assert "started earlier" in output

@@ -27,7 +27,10 @@ ASSUMPTIONS = (
 
 # System code that a device has its own version of, and the loader, which only binds symbols.
 _DEVICE_MODULES = re.compile(r"(^|/)(libm|libmvec|libgcc_s|libquadmath|ld(-linux[^/]*)?)([-.][^/]*)?$")
-_DEVICE_FUNCTIONS = re.compile(r"mem(cpy|pcpy|move|set|cmp)|^_gfortran_(pow|matmul|m(in|ax)(loc|val)|sum)")
+_DEVICE_FUNCTIONS = re.compile(
+    r"mem(cpy|pcpy|move|set|cmp)|^_gfortran_(pow|matmul|m(in|ax)(loc|val)|sum)"
+    r"|^GOMP_loop_|^__kmpc_(dispatch|for_static)_|^omp_get_"  # sharing out iterations
+)
 
 
 def model(ds: xr.Dataset, devices: Sequence[Device]) -> xr.Dataset:

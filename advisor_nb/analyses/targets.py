@@ -55,7 +55,7 @@ class Command:
             )
             with _interrupts_held() as interrupts:
                 meanwhile()
-            recording = running.wait(len(interrupts))
+            recording = running.wait(min(len(interrupts), 1))
         return recording, KeyboardInterrupt() if recording.interrupted else None
 
 

@@ -22,7 +22,7 @@ ROOT = -1
 Shares = dict[int, float]
 """By the node that a function is called from."""
 
-_CALLS_WORTH_IN_SAMPLES = 2.0
+_CALLS_WORTH_IN_SAMPLES = 0.5
 """How many samples it takes to outweigh the guess that every call does the same work."""
 _MOST_PATHS = 8
 _MINOR_SHARE = 1e-4

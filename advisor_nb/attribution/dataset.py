@@ -13,7 +13,7 @@ from advisor_nb.attribution import figures as fig
 from advisor_nb.attribution.call_tree import CallTree
 from advisor_nb.attribution.figures import Figures, Matrix
 from advisor_nb.attribution.regions import Region, Regions
-from advisor_nb.attribution.times import ENOUGH_SAMPLES, Times
+from advisor_nb.attribution.times import ENOUGH_SAMPLES, LEAST_UNSEEN_S, Times
 from advisor_nb.attribution.vectors import vector_width
 from advisor_nb.garbage import garbage_collection_paused
 from advisor_nb.recording import Recording
@@ -33,13 +33,14 @@ def to_dataset(recording: Recording) -> xr.Dataset:
         entries = _context_entries(recording, regions, tree)
         by_context = np.pad(by_context, ((0, len(tree.parents) - len(by_context)), (0, 0)))
         estimated = fig.shared_totals(figures, regions, tree)
-        times = Times(recording, tree)
+        times = Times(recording, regions, tree)
         lines = _lines(recording, regions, figures, times)
         table = regions.finish()
         columns = {
             **_descriptions(table, figures, estimated),
             **_counts(table, figures, tree, by_context, times),
             **times.columns(len(table)),
+            **_bodies(regions, figures),
             **_versions(table),
             **lines,
             "context_entries": [entries.get(node, np.nan) for node in range(len(tree.parents))],
@@ -49,17 +50,19 @@ def to_dataset(recording: Recording) -> xr.Dataset:
         }
     files = sorted({region.file for region in table} & recording.sources.keys())
     flop = np.nansum(columns["self_flop"])
+    if not recording.counted or times.is_mostly_unseen or (times.is_mostly_uncounted and not flop):
+        flop = np.nan
     with np.errstate(divide="ignore", invalid="ignore"):
-        intensity = np.divide(columns["self_flop"], columns["self_bytes"])
+        intensity = np.divide(columns["body_flop"], columns["body_bytes"])
         columns |= {
-            "gflops": np.divide(columns["self_flop"], columns["self_elapsed"]) / 1e9,
+            "gflops": np.divide(columns["body_flop"], columns["body_elapsed"]) / 1e9,
             "arithmetic_intensity": np.where(np.isfinite(intensity), intensity, np.nan),
             "source_path": files,
             "source_text": [recording.sources[file].text for file in files],
             "source_hash": [recording.sources[file].sha256 for file in files],
             "elapsed": recording.elapsed_s,
             "system_time": recording.system_time_s,
-            "flop": flop if recording.counted and (flop or not times.is_mostly_uncounted) else np.nan,
+            "flop": flop,
         }
     coords = {
         "region": np.arange(len(table)),
@@ -72,6 +75,7 @@ def to_dataset(recording: Recording) -> xr.Dataset:
         exit_status=recording.exit_status,
         uncounted_share=times.uncounted_share,
         sampler=recording.sampler,
+        paused_s=recording.paused_s,
         warnings=[*recording.warnings, *_doubts(recording, table, times)],
     )
 
@@ -141,6 +145,18 @@ def _counts(
     return columns
 
 
+def _bodies(regions: Regions, figures: Figures) -> Columns:
+    sums, is_host = np.zeros((len(regions.regions), fig.COLUMNS)), np.zeros(len(regions.regions), bool)
+    for function, by_path in enumerate(figures.by_path):
+        for path, row in by_path.items():
+            host = regions.host(function, path)
+            sums[host] += row
+            is_host[host] = True
+    sums[~is_host] = np.nan
+    moved = sums[:, fig.LOADED] + sums[:, fig.STORED]
+    return {"body_flop": sums[:, fig.FLOP], "body_intop": sums[:, fig.INTOP], "body_bytes": moved}
+
+
 def _context_entries(recording: Recording, regions: Regions, tree: CallTree) -> dict[int, float]:
     entries: dict[int, float] = defaultdict(float)
     for number, record in enumerate(recording.functions):
@@ -199,6 +215,11 @@ def _doubts(recording: Recording, table: list[Region], times: Times) -> Iterator
         yield (
             f"{times.uncounted_share:.0%} of the time was in code that is timed but not counted, so its "
             f"operations and bytes are missing. Most was in {reasons.most_common(1)[0][0]}."
+        )
+    if recording.unseen_cpu_s > max(_NOTABLE_SHARE * times.program_s.sum(), LEAST_UNSEEN_S):
+        yield (
+            f"Child processes that were started earlier used {recording.unseen_cpu_s:.2f} s of CPU time, "
+            "which is neither timed nor counted. Start a pool of workers inside the cell to include them."
         )
     programs = {region.module for region in table if region.origin == "user"}
     if lacking := sorted(programs - {region.module for region in table if region.file}):

@@ -41,17 +41,21 @@ class MachineLoop:
         own = set(self.nest.own_blocks[self.number])
         idle = {block for block in own if not any(map(self._is_body_work, self.nest.instructions([block])))}
         top = postorder(edges, [header], idle)
+        leaves = [block for block in leaves if block in own]
+        tests = [
+            b for b in leaves if self.source.is_control(self.nest.chains[self.code.function.blocks[b].last])
+        ]
+        statement = self.source.statement
+        if not tests and len(leaves) == 1 and (statement is None or statement.step):
+            tests = leaves  # it has a test, whatever line that was given
         bodies = self.passes
-        for block in leaves:
-            if block in own and self.source.is_control(
-                self.nest.chains[self.code.function.blocks[block].last]
-            ):
-                rest = postorder(edges, edges[block], blocks - {header})
-                left = sum(count for target, count in edges[block].items() if target not in blocks)
-                if left and not idle.issuperset(rest):
-                    if block not in top:
-                        return None
-                    bodies -= left
+        for block in tests:
+            rest = postorder(edges, edges[block], blocks - {header})
+            left = sum(count for target, count in edges[block].items() if target not in blocks)
+            if left and not idle.issuperset(rest):
+                if block not in top:
+                    return None
+                bodies -= left
         return bodies
 
     def _is_body_work(self, index: int) -> bool:
@@ -61,8 +65,9 @@ class MachineLoop:
         position, statement = self.source.position_of(chain), self.source.statement
         if position and statement and not statement.holds(position):
             return False
-        in_memory = (cost.load_bytes or cost.store_bytes) and (
-            not cost.on_stack or not self.strides or not self.strides.steps
+        has_registers = bool(self.strides and self.strides.steps)  # else its variables live on the stack
+        in_memory = (
+            (cost.store_bytes and not has_registers) if cost.on_stack else cost.load_bytes or cost.store_bytes
         )
         return bool(
             cost.flop or in_memory or is_call(self.nest, index) or (cost.intop and cost.operation != "lea")
@@ -152,6 +157,17 @@ class MachineLoop:
         return [*reversed(postorder(self.code.edges, [self.loop.header], self.loop.blocks)), *unreached]
 
     @cached_property
+    def is_idle(self) -> bool:
+        """Whether it was only passed through, as the version for an empty inner loop may be."""
+        went_round = any(self.code.edges[block].get(self.loop.header) for block in self.loop.blocks)
+        instructions = self.nest.instructions(self.loop.blocks)
+        return not went_round and not any(
+            self.code.counts.executions[index]
+            and (self.code.costs[index].flop or has_effect(self.nest, index))
+            for index in instructions
+        )
+
+    @cached_property
     def is_tangled(self) -> bool:
         """Whether it runs stores or calls of a statement outside its own, so that its passes are of both."""
         statement = self.source.statement
@@ -217,6 +233,10 @@ class MachineLoop:
         advance, copies = self.advance, self.copies
         if self.source.place is None or (self.source.statement is None and not copies):
             return 1 if advance == 1 and self.vector_length == 1 else None
+        if self.ordered_sum_steps > 1:
+            return self.ordered_sum_steps
+        if copies and not self.firm_copies and math.gcd(*copies.values()) > advance == 1:
+            return None  # a counter of passes, perhaps
         if self.firm_copies:
             per_pass = math.gcd(advance, *self.firm_copies)
             # If every operation is there twice over, either it is so in the source or we have misread.
@@ -227,6 +247,17 @@ class MachineLoop:
         loads = [count for (_, kind), count in copies.items() if kind == "load"]
         per_pass = math.gcd(advance, *(loads or copies.values()))
         return per_pass if per_pass == min(loads or copies.values()) and per_pass >= self._narrowest else None
+
+    @cached_property
+    def ordered_sum_steps(self) -> int:
+        """Above 1 if it may be a sum unrolled in order, whose additions then get assorted columns."""
+        by_line: Counter[tuple[int, str]] = Counter()
+        for (chain, kind), count in self.copies.items():
+            if kind != "load" and "integer" not in kind:
+                by_line[chain[len(self.source.calls)].line, kind] += count
+        is_sum = by_line and not self.children and all(kind not in ("store", "call") for _, kind in by_line)
+        steps = math.gcd(self.advance, *by_line.values()) if is_sum and self.advance else 1
+        return steps if steps > math.gcd(self.advance, *self.firm_copies) else 1
 
     @property
     def _narrowest(self) -> int:

@@ -18,6 +18,8 @@ from advisor_nb.recording import FunctionRecord, Recording, Site
 Path = tuple[int, ...]
 
 _CLONE = re.compile(r"\.(isra|constprop|lto_priv|llvm|localalias|cold|part)(\.\d+)?")
+_OVERLAPPED = 100
+"""About as many instructions as a processor has in flight."""
 _FRAGMENT = re.compile(r"\.(cold|part)\b")
 
 
@@ -51,6 +53,7 @@ class Regions:
         self.tops = [self._add_function(record) for record in recording.functions]
         """For each of the recording's functions, its region."""
         self._paths: dict[tuple[int, Chain, SourceLoop | None], Path] = {}
+        self._sizes: dict[int, Counter[Path]] = {}
         self.instruction_paths: list[list[Path]] = []
         """For each counted function, the path of each instruction; empty for those that did not run."""
         self.loop_entries: list[dict[Path, float]] = []
@@ -159,6 +162,22 @@ class Regions:
             region.iterations += trips.iterations
             region.versions += trips.versions
             self.loop_entries[-1][path] = self.loop_entries[-1].get(path, 0.0) + trips.entries
+
+    def host(self, function: int, path: Path) -> int:
+        """The region whose rate this code is part of.
+
+        The processor overlaps a few inlined instructions with those around them, so samples cannot say which
+        of the two took the time, and a rate for either alone would be false.
+        """
+        if function not in self._sizes:
+            sizes = self._sizes[function] = Counter[Path]()
+            for inner, count in Counter(self.instruction_paths[function]).items():
+                for depth in range(len(inner), 1, -1):
+                    count = _OVERLAPPED if self.regions[inner[depth - 1]].kind == "loop" else count
+                    sizes[inner[:depth]] += count
+        while 0 < self._sizes[function][path] < _OVERLAPPED:
+            path = path[:-1]
+        return path[-1]
 
     def path_at(self, site: Site) -> Path:
         number, address = site

@@ -19,6 +19,9 @@ from advisor_nb.recording import CountedCode
 Sources = Callable[[str], SourceFile | None]
 
 _Key = tuple[Chain, Statement]
+"""A statement, in the instance that these inlined calls lead to."""
+_Match = tuple[Chain, Statement]
+"""A statement, and a chain that ends within it."""
 _MOST, _NEARLY_ALL = 0.6, 0.95
 _SYSTEM_HEADERS = ("/usr/include/", "/include/c++/", "/lib/gcc/", "/lib/clang/")
 
@@ -160,13 +163,14 @@ class LoopNest:
         total, branching = chains.total(), {place.file for chain in self._branches(number) for place in chain}
         for chain, count in chains.items():
             for depth, place in enumerate(chain):
-                source = self.sources(place.file) if place.file in branching else None
+                is_wanted = place.file in branching or not is_system_header(place.file)  # they are long
+                source = self.sources(place.file) if is_wanted else None
                 for statement in source.around(place[2:]) if source else ():
                     share = holders.get((chain[:depth], statement), (0.0, ()))[0]
                     holders[chain[:depth], statement] = share + count / total, chain[: depth + 1]
         return holders
 
-    def _by_control(self, number: int, taken: set[_Key]) -> tuple[Chain, Statement] | None:
+    def _by_control(self, number: int, taken: set[_Key]) -> _Match | None:
         """The statement whose test one of the machine loop's branches is, with a chain that ends there.
 
         A branch that the compiler made up may carry any line, so the statement must hold the loop's code too.
@@ -182,25 +186,25 @@ class LoopNest:
                     and holders[chain[:depth], statement][0] > _MOST
                 ]
         fresh = [hit for hit in hits if (hit[0][:-1], hit[1]) not in taken]
+        if hits and not fresh and not any(statement.has_directive for _, statement in hits):
+            # GCC rewrites an OpenMP loop, and leaves its test with the line of a loop inside it.
+            directed = [key for key, (share, _) in holders.items() if share > _MOST and key[1].has_directive]
+            fresh = [(holders[key][1], key[1]) for key in sorted(directed, key=lambda key: key[1].start)[-1:]]
         # Without columns, all loops on a line match: the innermost that no nested machine loop has taken.
         return min(
             fresh or hits, key=lambda hit: (len(hit[0]), hit[1].start[0], -hit[1].start[1]), default=None
         )
 
-    def _by_body(
-        self, number: int, around: list[SourceLoop], taken: set[_Key]
-    ) -> tuple[Chain, Statement] | None:
+    def _by_body(self, number: int, around: set[_Key], taken: set[_Key]) -> _Match | None:
         """The innermost statement that holds nearly all of a machine loop."""
         holders = self._held(number)
         holders = {key: held for key, held in holders.items() if key not in taken or key[1].has_directive}
         most = max((share for share, _ in holders.values()), default=0.0)
         held = [key for key, (share, _) in holders.items() if share > max(_MOST, most * _NEARLY_ALL)]
         stepped = [key for key in held if self._steps_in_control(number, *key)]
-        held = [key for key in stepped if all((loop.calls, loop.statement) != key for loop in around)] or held
+        held = [key for key in stepped if key not in around] or held
         best = max(held, key=lambda key: (len(key[0]), key[1].start), default=None)
-        if best is None or any(
-            (loop.calls, loop.statement) == best and not best[1].has_directive for loop in around
-        ):
+        if best is None or (best in around and not best[1].has_directive):
             return None
         places = [chain[-1] for chain in self._branches(number)]
         if not self._has_children(number) and any(
@@ -220,21 +224,39 @@ class LoopNest:
     def _has_children(self, number: int) -> bool:
         return len(self.own_blocks[number]) < len(self.code.loops[number].blocks)
 
-    def _identify(self) -> None:
+    def _match(
+        self, guess: bool, tested: dict[int, _Match | None]
+    ) -> tuple[dict[int, _Match | None], set[int]]:
+        """A statement for each machine loop, from the inside out, and the loops placed by their body."""
         loops = self.code.loops
-        controlled: dict[int, tuple[Chain, Statement] | None] = {}
+        matches: dict[int, _Match | None] = {}
+        guessed = set()
         taken: list[set[_Key]] = [set() for _ in loops]
         for number in reversed(range(len(loops))):
-            controlled[number] = hit = self._by_control(number, taken[number])
+            matches[number] = hit = self._by_control(number, taken[number])
+            if hit is None and guess:
+                outer = (n for n in tested if loops[number].blocks < loops[n].blocks)
+                around = {(match[0][:-1], match[1]) for n in outer if (match := tested[n])}
+                matches[number] = hit = self._by_body(number, around, taken[number])
+                guessed.add(number)
             if (parent := loops[number].parent) is not None:
                 taken[parent] |= taken[number] | ({(hit[0][:-1], hit[1])} if hit else set())
+        return matches, guessed
+
+    def _identify(self) -> None:
+        loops = self.code.loops
+        matches, guessed = (
+            self._match(False, {}) if any(self.chains) else (dict.fromkeys(range(len(loops))), set())
+        )
+        if None in matches.values() and any(self.chains):
+            matches, guessed = self._match(True, matches)
 
         known: dict[object, SourceLoop] = {}
         for number, loop in enumerate(loops):
             outer = None if loop.parent is None else self.of_machine_loop[loop.parent]
             around = outer.ancestry if outer else []
             address = self.code.function.addresses[self.code.function.blocks[loop.header].first]
-            if hit := controlled[number] or self._by_body(number, around, taken[number]):
+            if hit := matches[number]:
                 (*calls, place), statement = hit
                 new = SourceLoop(
                     tuple(calls), Place(place.routine, place.file, *statement.start), statement, 0, address
@@ -242,7 +264,7 @@ class LoopNest:
             else:
                 new = self._by_line(number, around, address)
             source_loop = known.setdefault((new.calls, new.place, new.nesting) if new.place else address, new)
-            source_loop.is_guess |= bool(hit and not controlled[number] and not hit[1].has_directive)
+            source_loop.is_guess |= bool(hit and number in guessed and not hit[1].has_directive)
             source_loop.versions.append(number)
             self.of_machine_loop.append(source_loop)
             if outer and source_loop not in around and len(around) >= len(source_loop.ancestry):

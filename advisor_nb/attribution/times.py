@@ -9,11 +9,13 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from advisor_nb.attribution.call_tree import ROOT, CallTree
+from advisor_nb.attribution.regions import Regions
 from advisor_nb.attribution.wall_clock import WallClock
 from advisor_nb.recording import Recording, Stack
 
 ENOUGH_SAMPLES = 20
 _TOLERATED_SHARE = 0.1
+LEAST_UNSEEN_S = 0.03
 _LEAST_COST_S, _LIKELY_COST_S = 0.15e-9, 0.3e-9
 """Of an instruction that we add: half a cycle where it overlaps with other work, and else about one."""
 
@@ -58,7 +60,7 @@ def _slowed_regions(recording: Recording, tree: CallTree) -> list[int]:
 
 
 class Times:
-    def __init__(self, recording: Recording, tree: CallTree) -> None:
+    def __init__(self, recording: Recording, regions: Regions, tree: CallTree) -> None:
         self._tree, self._period_s = tree, recording.samples.period_s
         self.program_s = program_time_s(recording)
         self._clock = WallClock(replace(recording.samples, period_s=self.program_s))
@@ -75,13 +77,16 @@ class Times:
         counted, in_system = flags[recording.samples.stack].T
         self.uncounted: NDArray[np.bool_] = ~counted
         self.uncounted_share = float(self.program_s[self.uncounted].sum() / (self.program_s.sum() or 1.0))
+        self.is_mostly_unseen = recording.unseen_cpu_s > max(self.program_s.sum(), LEAST_UNSEEN_S)
         self.is_mostly_uncounted = self.uncounted_share > 0.5 and self.uncounted.sum() >= ENOUGH_SAMPLES
 
         self._groups: dict[str, _Groups] = {
-            name: defaultdict(list) for name in ("self", "total", "context_self", "context_total")
+            name: defaultdict(list) for name in ("self", "body", "total", "context_self", "context_total")
         }
         for chosen, node, inside in tree.sampled:
             self._groups["self"][tree.regions[node]].append(chosen)
+            site = recording.stacks[recording.samples.stack[chosen[0]]].sites[0]
+            self._groups["body"][regions.host(site[0], regions.path_at(site))].append(chosen)
             self._groups["context_self"][node].append(chosen)
             for region in inside:
                 self._groups["total"][region].append(chosen)
@@ -116,8 +121,8 @@ class Times:
                     time_s[number], samples[number] = self.program_s[chosen].sum(), len(chosen)
                     elapsed_s[number] = self._clock.elapsed_s(chosen)
             columns |= {f"{name}_time": time_s, f"{name}_elapsed": elapsed_s}
-            if name == "self":
-                columns["samples"] = samples
+            if name in ("self", "body"):
+                columns["samples" if name == "self" else "body_samples"] = samples
         perturbed = np.zeros(region_count, bool)
         perturbed[self._beyond_tolerance(self._groups["self"], self._period_s - self.program_s, 2)] = True
         perturbed[self._slowed] = True

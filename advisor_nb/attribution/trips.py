@@ -52,6 +52,8 @@ class _SourceTrips:
             loop.statement and loop.statement.has_directive
         )
         self.ran = [version for version in self.versions if version.passes] or self.versions
+        if len(self.ran) > 1 and loop.statement and loop.statement.has_directive:
+            self.ran = [version for version in self.ran if not version.is_idle] or self.ran
         self.main = max(self.ran, key=lambda version: version.passes * (version.iterations_per_pass or 1))
         self.inside = {block for version in versions for block in version.loop.blocks}
         innermost = {block for version in self.versions for block in version.loop.blocks}
@@ -73,6 +75,10 @@ class _SourceTrips:
     def _is_rearranged(self) -> bool:
         """Whether the compiler interchanged, jammed or peeled a nest that this loop is part of."""
         inner = [loop for loop in self.nest.loops if loop.parent is self.loop]
+        if any(self._is_unwritten(other) for other in (*inner, self.loop.parent)) and self._is_unwritten(
+            self.loop
+        ):
+            return True  # the cycles of one `goto` loop, perhaps
         if any(_are_swapped(self.loop, loop) for loop in inner) or _are_swapped(self.loop.parent, self.loop):
             return True
         if any(
@@ -89,6 +95,14 @@ class _SourceTrips:
             self._is_jammed(candidate) or candidate.is_tangled
             for version in self.ran
             for candidate in (version, *(self.all[child] for child in version.children))
+        )
+
+    def _is_unwritten(self, loop: SourceLoop | None) -> bool:
+        """Whether it is in a C-like source that shows no loop statement for it."""
+        places = [loop.place or (self.loop.place if loop is not self.loop else None)] if loop else []
+        sources = [self.nest.sources(place.file) for place in places if place]
+        return bool(
+            loop and not loop.statement and any(source and not source.is_fortran for source in sources)
         )
 
     def _strays(self, loop: SourceLoop, blocks: set[int]) -> bool:
@@ -170,14 +184,18 @@ class _SourceTrips:
                     return math.nan
         return math.nan if count and main.children else count
 
-    def _is_confirmed(self) -> bool:
-        """Whether lanes are iterations, rather than the parts of a complex number or of a structure."""
-        blocks = {self.code.function.block_of[index] for index in self.loose}
-        members = set(self.loose)
+    @cached_property
+    def _part_sizes(self) -> set[float]:
+        """The iterations in one pass of each version, and in each block outside them, run or not."""
+        blocks, members = {self.code.function.block_of[index] for index in self.loose}, set(self.loose)
         parts = [version.own for version in self.versions]
         parts += [[i for i in self.nest.instructions([block]) if i in members] for block in blocks]
-        if any(self._iterations_in(self._work(part, weighted=False)) == 1 for part in parts):
-            return True
+        return {self._iterations_in(self._work(part, weighted=False)) for part in parts}
+
+    def _is_confirmed(self) -> bool:
+        """Whether lanes are iterations, rather than the parts of a complex number or of a structure."""
+        if 1 in self._part_sizes or self.main.ordered_sum_steps > 1:
+            return 1 in self._part_sizes
         place, statement = self.loop.place, self.loop.statement
         source = self.nest.sources(place.file) if place else None
         kinds = [(chain, kind) for chain, kind in self.main.copies]
@@ -197,6 +215,10 @@ class _SourceTrips:
             return math.nan
         if per_pass > 1 and not (self._per_iteration and self._is_confirmed()):
             return math.nan
+        if len(self._per_iteration) > 1 and any(
+            0 < size < 1 and 1 / size == int(1 / size) for size in self._part_sizes
+        ):
+            return math.nan  # a remainder that does part of an iteration shows that a pass has more
         total = self._loose_iterations
         for version in self.ran:
             if version.iterations_per_pass is None or version.bodies is None:

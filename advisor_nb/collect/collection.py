@@ -33,7 +33,7 @@ class Collection:
         self.totals = Totals()
         self.tracer = Tracer(self)
         self.sampler = Sampler(self.totals, use_perf)
-        self.start_ns = self.end_ns = 0
+        self.start_ns = self.end_ns = self._first_thread = 0
         self.on_begin: Callable[[], None] = lambda: None
         self.on_end: Callable[[], None] = lambda: None
         self._starting: set[Process] = set()
@@ -91,7 +91,6 @@ class Collection:
                 self.end_ns = started_ns
                 self.on_end()
             return
-        alone = len(process.threads) == len(self.tracer.threads)
         self.tracer.stop(process.threads)
         caller = Caller(thread.tid, partial(self.tracer.system_call, thread))
         try:
@@ -105,9 +104,20 @@ class Collection:
         thread.registers.pc = door.knocked if destination is None else door.leave
         thread.store_registers()
         if not self.start_ns:
-            self.start_ns = time.monotonic_ns()
-        elif alone or all(t.stopped or t.is_asleep() for t in self.tracer.threads.values()):
+            self.start_ns, self._first_thread = time.monotonic_ns(), thread.tid
+        elif self._held_everything_up(thread):
             self.sampler.note_pause(started_ns, time.monotonic_ns())
+
+    def _held_everything_up(self, thread: Thread) -> bool:
+        """Not if another process worked on during the pause, or the first thread slept by the clock."""
+        threads = self.tracer.threads
+        first = threads.get(self._first_thread)
+        if first is not None and first is not thread and first.sleeps_by_the_clock():
+            return False
+        return all(
+            other.process is thread.process or other.stopped or other.is_asleep()
+            for other in threads.values()
+        )
 
     def _serve(self, process: Process, wanted: int, caller: Caller) -> int | None:
         """Where the thread goes on, or None to have it restore its process's code."""

@@ -42,7 +42,9 @@ def prepare(collection: Collection) -> Iterator[bool]:
         yield False
 
 
-def report(collection: Collection, system_time_s: float, exit_status: int = 0) -> Recording:
+def report(
+    collection: Collection, system_time_s: float, exit_status: int = 0, unseen_cpu_s: float = 0.0
+) -> Recording:
     totals, stacks = collection.totals, collection.sampler.stacks
     sampled: dict[_Id, set[int]] = defaultdict(set)
     for owner, number, address in stacks.frames:
@@ -69,6 +71,8 @@ def report(collection: Collection, system_time_s: float, exit_status: int = 0) -
 
     calls = []
     for (caller, block_number, callee), count in totals.calls.items():
+        if callee[0].frames.rule(int(callee[0].starts[callee[1]])).outermost:
+            continue  # a new thread starts here, and is no part of the work of the one that made it
         function = caller[0].plan(caller[1]).decoded.function
         block = function.blocks[block_number]
         site = (ids[caller], function.addresses[block.last])
@@ -92,6 +96,8 @@ def report(collection: Collection, system_time_s: float, exit_status: int = 0) -
         sampler=collection.sampler.method,
         elapsed_s=(collection.end_ns - collection.start_ns) / 1e9 - collection.sampler.paused_s,
         system_time_s=system_time_s,
+        paused_s=collection.sampler.paused_s,
+        unseen_cpu_s=unseen_cpu_s,
         exit_status=exit_status,
         warnings=totals.warnings,
     )
@@ -135,6 +141,7 @@ def _module(owner: Binary | str, is_program: bool) -> ModuleRecord:
         return ModuleRecord(owner, "system" if owner == "[vdso]" else "library")
     if owner.is_interpreter or owner.path.parent.name == "lib-dynload":
         return ModuleRecord(owner.path.name, "interpreter")
+    is_program = is_program and not str(owner.path).startswith(("/usr/bin/", "/usr/lib", "/bin/"))
     return ModuleRecord(owner.path.name, "system" if owner.is_system else "user" if is_program else "library")
 
 

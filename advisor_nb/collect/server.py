@@ -24,7 +24,7 @@ from advisor_nb.errors import AdvisorError, CollectionError, UsageError
 from advisor_nb.recording import Recording
 
 _TERMINAL_SIGNALS = {signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGHUP}
-_SYSTEM_TICKS, _CHILD_SYSTEM_TICKS = 12, 14
+_USER_TICKS, _SYSTEM_TICKS, _CHILD_SYSTEM_TICKS = 11, 12, 14
 
 
 class Server:
@@ -109,11 +109,13 @@ class Server:
         system_times: list[float] = []
         collection.on_begin = lambda: system_times.append(_system_time_s(pid))
         collection.on_end = collection.on_begin
+        children_s = _children_cpu_s(pid)
         self._connection.send(None)
         collection.run(lambda: not (self._kernel and self._kernel.threads), prepare(collection))
         if len(system_times) < 2:
             raise CollectionError("the process ended during the collection")
-        return report(collection, system_times[1] - system_times[0])
+        unseen_s = sum(now - children_s.get(child, now) for child, now in _children_cpu_s(pid).items())
+        return report(collection, system_times[1] - system_times[0], unseen_cpu_s=unseen_s)
 
     def _open_kernel(self, request: Attach) -> Process:
         kernel = Process(request.pid, self._binaries)
@@ -125,6 +127,17 @@ class Server:
 def _system_time_s(pid: int) -> float:
     fields = ptrace.stat_fields(pid, whole_process=True)
     return (int(fields[_SYSTEM_TICKS]) + int(fields[_CHILD_SYSTEM_TICKS])) / os.sysconf("SC_CLK_TCK")
+
+
+def _children_cpu_s(pid: int) -> dict[int, float]:
+    """The user time of each of a process's descendants, but for the collector."""
+    found: dict[int, float] = {}
+    for listing in Path(f"/proc/{pid}/task").glob("*/children"):
+        with suppress(OSError):
+            for child in set(map(int, listing.read_text().split())) - {os.getpid()}:
+                ticks = int(ptrace.stat_fields(child, whole_process=True)[_USER_TICKS])
+                found |= {child: ticks / os.sysconf("SC_CLK_TCK"), **_children_cpu_s(child)}
+    return found
 
 
 def _seize(tid: int) -> None:

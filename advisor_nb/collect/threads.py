@@ -32,8 +32,12 @@ class Thread:
     ignored: bool = False
     """It serves the notebook, not the cell."""
     stopped: bool = False
-    waits_for_child: bool = False
-    """It is inside vfork, where it runs no code and cannot be stopped."""
+    parked: bool = False
+    """It is in a system call that it cannot leave without stopping, so it need not be interrupted."""
+    watched_until_s: float | None = None
+    """Set once we have broken off a system call of its: we follow its calls to their end, until this time."""
+    in_vfork: bool = False
+    """Then it cannot be stopped either."""
     group_stopped: bool = False
     at_system_call: bool = False
     signal: int = 0
@@ -56,6 +60,19 @@ class Thread:
         except ProcessLookupError:
             return True
 
+    def sleeps_by_the_clock(self) -> bool:
+        try:
+            number = ptrace.read_proc(self.tid, f"task/{self.tid}/syscall").split()[0]
+        except OSError:
+            return False
+        return number.isdecimal() and int(number) in isa.SLEEPING_CALLS
+
+    def has_signal_waiting(self) -> bool:
+        own, shared, blocked = (
+            int(ptrace.status_field(self.tid, name), 16) for name in ("SigPnd", "ShdPnd", "SigBlk")
+        )
+        return bool((own | shared) & ~blocked)
+
     def forget_registers(self) -> None:
         self._registers = None
 
@@ -65,7 +82,11 @@ class Thread:
 
     def resume(self, how: ptrace.Request | None = None) -> None:
         if how is None:
-            how = ptrace.Request.SYSCALL if self.interruptions else ptrace.Request.CONT
+            how = (
+                ptrace.Request.SYSCALL
+                if self.interruptions or self.watched_until_s is not None
+                else ptrace.Request.CONT
+            )
             how = ptrace.Request.LISTEN if self.group_stopped else how
         signal, self.signal, self.stopped, self._registers = self.signal, 0, False, None
         ptrace.request(how, self.tid, signal)

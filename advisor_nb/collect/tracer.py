@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 import signal
+import time
 from collections import deque
 from contextlib import suppress
 from typing import Protocol
@@ -19,6 +20,7 @@ from advisor_nb.collect.threads import Thread
 
 _SYSTEM_CALL_STOP = signal.SIGTRAP | 0x80
 _CLONE_VM = 0x100
+_WATCH_S = 2.0
 
 
 class Listener(Protocol):
@@ -88,24 +90,39 @@ class Tracer:
             return
         thread.forget_registers()
         self.hold(thread)
+        thread.parked = thread.in_vfork = False
         thread.group_stopped = event == Event.STOP and number != signal.SIGTRAP
         if event == Event.EXIT:
             self.end(tid)
             ptrace.request(Request.CONT, tid)
         elif event in (Event.CLONE, Event.FORK, Event.VFORK):
-            thread.waits_for_child = event == Event.VFORK
+            thread.parked = thread.in_vfork = event == Event.VFORK
             self._birth(thread, ptrace.event_message(tid))
-        elif event == Event.VFORK_DONE:
-            thread.waits_for_child = False
         elif number == _SYSTEM_CALL_STOP:
             thread.at_system_call = True
             signals.at_system_call(thread)
+            self._follow_call(thread)
         elif not event and number == isa.KNOCK_SIGNAL and self._is_at_door(thread):
             self.knocks.append(thread)
-        elif not thread.group_stopped:
-            if thread.registers.restart_interrupted_call():
+        elif not thread.group_stopped and event != Event.VFORK_DONE:
+            if thread.registers.restart_unless_handled():
                 thread.store_registers()
+                thread.watched_until_s = time.monotonic() + _WATCH_S
+            elif thread.registers.call_was_broken_off and thread.watched_until_s is None:
+                thread.watched_until_s = 0.0
             thread.signal = 0 if event else number
+
+    def _follow_call(self, thread: Thread) -> None:
+        """Restarting a call restarts its timeout too, so a thread that sleeps is disturbed only once."""
+        registers = thread.registers
+        if registers.is_entering_call:
+            thread.parked = True
+        elif not registers.call_was_broken_off:
+            if thread.watched_until_s is not None and time.monotonic() > thread.watched_until_s:
+                thread.watched_until_s = None
+        elif not thread.has_signal_waiting():
+            registers.restart_now()
+            thread.store_registers()
 
     def _is_at_door(self, thread: Thread) -> bool:
         door = thread.process.door
@@ -142,7 +159,10 @@ class Tracer:
 
     def stop(self, threads: list[Thread]) -> None:
         """Return when none of these threads, nor any that they start meanwhile, runs its code."""
-        running = [thread for thread in threads if not thread.stopped and not thread.waits_for_child]
+        running = [thread for thread in threads if not thread.stopped and not thread.parked]
+        for thread in threads:
+            if thread.parked and thread.watched_until_s:
+                thread.watched_until_s = time.monotonic() + _WATCH_S
         for thread in running:
             with suppress(ProcessLookupError):
                 ptrace.request(Request.INTERRUPT, thread.tid)
@@ -186,6 +206,8 @@ class Tracer:
     def detach_all(self) -> None:
         """Threads that wait at the door go unanswered, and so restore their process's code."""
         while self.threads:
+            for thread in self.threads.values():
+                thread.parked = thread.in_vfork
             self.stop(list(self.threads.values()))
             stopped = [thread for thread in self.threads.values() if thread.stopped]
             for thread in stopped:
@@ -194,5 +216,5 @@ class Tracer:
                 with suppress(ProcessLookupError):
                     thread.resume(Request.DETACH)
             for thread in self.threads.values():  # their children are free now, so they will stop
-                thread.waits_for_child = False
+                thread.in_vfork = False
         self._stopped.clear()

@@ -71,8 +71,14 @@ VARIABLES: dict[str, Variable] = {
         total_estimated=(bool, "", "total counts include a callee's work shared out among its callers"),
         entries=(float, "1", "calls, or times the loop was entered"),
         iterations=(float, "1", "iterations of the source loop"),
-        gflops=(float, "1e9 operations/s", "self_flop over self_elapsed"),
-        arithmetic_intensity=(float, "operations/byte", "self_flop over self_bytes"),
+        gflops=(float, "1e9 operations/s", "body_flop over body_elapsed"),
+        arithmetic_intensity=(float, "operations/byte", "body_flop over body_bytes"),
+        body_samples=(float, "1", "samples behind body_time"),
+        **{
+            f"body_{name}": (float, units, f"{meaning}, as self but with small inlined callees")
+            for name, (units, meaning) in _FIGURES.items()
+            if name != "instructions"
+        },
         vector_isa=(object, "", "scalar, SSE, AVX or AVX-512"),
         vector_length=(float, "1", "elements per instruction"),
     ),

@@ -159,9 +159,15 @@ def _marks(samples: pd.Series[float], shown: pd.DataFrame) -> list[str]:
 
 def _hotspots(regions: pd.DataFrame, rows: int) -> Table:
     is_user_loop = (regions["origin"] == "user") & (regions["kind"] == "loop")
-    telling = (regions["self_time"] > 0) | (regions["self_flop"] > 0) | is_user_loop
-    order = ["self_time", "self_flop", "self_instructions"]
-    top = regions[telling].sort_values(order, ascending=False).head(rows)
+    telling = (
+        (regions["self_time"] > 0) | (regions["body_time"] > 0) | (regions["self_flop"] > 0) | is_user_loop
+    )
+    order = ["weight", "self_flop", "self_instructions"]
+    top = (
+        regions.assign(weight=regions[["self_time", "body_time"]].max(axis=1))[telling]
+        .sort_values(order, ascending=False)
+        .head(rows)
+    )
     own = _marks(top["samples"], top)
     total = _time_marks(top["total_time"], top.assign(time_perturbed=False), regions)
     estimated = ["*" * flag for flag in top["total_estimated"]]
@@ -174,8 +180,14 @@ def _hotspots(regions: pd.DataFrame, rows: int) -> Table:
         _column("Self time", top["self_time"], text.seconds, 0, own),
         _column("Share", top["self_time"] / regions["self_time"].sum(), text.percent, 2),
         _column("Total time", top["total_time"], text.seconds, 4, total),
-        _column("GFLOP/s", top["gflops"].where(top["self_flop"] > 0), text.number, 1, own),
-        _column("FLOP/B", top["arithmetic_intensity"].where(top["self_flop"] > 0), text.number, 1),
+        _column(
+            "GFLOP/s",
+            top["gflops"].where(top["body_flop"] > 0),
+            text.number,
+            1,
+            _marks(top["body_samples"], top),
+        ),
+        _column("FLOP/B", top["arithmetic_intensity"].where(top["body_flop"] > 0), text.number, 1),
         _words("Vector", vector, 3),
         _column("Self FLOP", top["self_flop"], text.scaled, 5),
         _column("Total FLOP", top["total_flop"], text.scaled, 8, estimated),

@@ -69,7 +69,7 @@ def select(
         raise UsageError("This result has no roofs. Collect it with the roofline analysis.")
     precisions = _checked_precisions(precision)
     is_integer = any(name.startswith("int") for name in precisions)
-    drawn, dots = _dots(ds, "self_intop" if is_integer else "self_flop", min_share)
+    drawn, dots = _dots(ds, "body_intop" if is_integer else "body_flop", min_share)
     thread_count = _thread_count(ds, drawn, threads)
     prefixes = [_ROOF_PREFIXES[name] for name in precisions or _used_precisions(drawn)]
 
@@ -106,12 +106,12 @@ def _dots(ds: xr.Dataset, counts: str, min_share: float) -> tuple[xr.Dataset | N
     if "region" not in ds.dims:
         return None, []
     with np.errstate(divide="ignore", invalid="ignore"):
-        share = ds["self_time"].values / np.nansum(ds["self_time"].values)
-        rate = ds[counts].values / ds["self_elapsed"].values / 1e9
-        intensity = ds[counts].values / ds["self_bytes"].values
+        share = ds["body_time"].values / np.nansum(ds["self_time"].values)
+        rate = ds[counts].values / ds["body_elapsed"].values / 1e9
+        intensity = ds[counts].values / ds["body_bytes"].values
     order = np.argsort(-share, kind="stable")
     order = order[((share >= min_share) & np.isfinite(rate) & (intensity >= _LEAST_INTENSITY))[order]]
-    doubtful = (ds["samples"].values < FEW_SAMPLES) | (ds["time_perturbed"].values == 1)
+    doubtful = (ds["body_samples"].values < FEW_SAMPLES) | (ds["time_perturbed"].values == 1)
     names = ds["name"].values
     dots = [
         Dot(names[i], intensity[i], rate[i], share[i], doubtful[i], intensity[i] > _GREATEST_INTENSITY)
@@ -123,7 +123,7 @@ def _dots(ds: xr.Dataset, counts: str, min_share: float) -> tuple[xr.Dataset | N
 def _thread_count(ds: xr.Dataset, drawn: xr.Dataset | None, asked: int | str | None) -> int:
     measured = [int(count) for count in ds["roof_threads"].values]
     if asked is None:
-        is_threaded = drawn is None or (drawn["self_time"] > _THREADED * drawn["self_elapsed"]).any()
+        is_threaded = drawn is None or (drawn["body_time"] > _THREADED * drawn["body_elapsed"]).any()
         return max(measured) if is_threaded else min(measured)
     if asked == "all":
         return max(measured)
@@ -135,6 +135,6 @@ def _thread_count(ds: xr.Dataset, drawn: xr.Dataset | None, asked: int | str | N
 def _used_precisions(drawn: xr.Dataset | None) -> list[str]:
     if drawn is None:
         return ["double"]
-    flop = drawn["self_flop_by_precision"].sum("region")
+    flop = drawn["total_flop_by_precision"].sum("region")
     least = _NOTABLE_SHARE * float(flop.sum()) or math.inf
     return [name for name in ("double", "single") if flop.sel(precision=name) >= least] or ["double"]

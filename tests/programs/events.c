@@ -87,6 +87,12 @@ int main(int argc, char **argv) {
         usleep(100000);
         sink = spin(1000, strtod("1.5", NULL));
         pthread_join(thread, NULL);
+    } else if (!strcmp(mode, "timeout")) { /* new functions keep coming while a thread waits */
+        double (*functions[])(double) = {sin, cos, tan, exp, log, erf, cbrt, asin, acos, atan, sinh, cosh, tanh};
+        pthread_create(&thread, NULL, wait_for_nothing, NULL);
+        for (int i = 0; i < 13; i++)
+            usleep(100000), sink = functions[i](0.5);
+        printf("ended %d\n", pthread_tryjoin_np(thread, NULL));
     } else if (!strcmp(mode, "fork")) {
         sink = spin(1000, 1);
         for (int child = 0; child < 3; child++)

@@ -110,6 +110,7 @@ class Lines:
             if not file and At.DECL_FILE in attributes:
                 file = self._line_table(owner).file(attributes[At.DECL_FILE][1])
         text = demangle(linkage.decode(errors="replace")) if linkage.startswith((b"_Z", b"_R")) else None
+        text = None if text and text.startswith("_Z") else text  # the demangler gave up
         return Routine(
             text or (name or linkage).decode(errors="replace"), file, line, 0 if line or linkage else entry
         )

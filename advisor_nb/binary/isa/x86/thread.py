@@ -29,10 +29,14 @@ class SystemCall(IntEnum):
     VFORK = 58
     GETTID = 186
     TKILL = 200
+    RESTART = 219
     PERF_EVENT_OPEN = 298
     MEMFD_CREATE = 319
     CLONE3 = 435
 
+
+SLEEPING_CALLS = {35, 230, SystemCall.RESTART}
+"""nanosleep, clock_nanosleep, and their continuation."""
 
 SYSTEM_CALL_CODE = encode(Instruction.create(Code.SYSCALL))
 SIGNAL_RETURN_CODE = (
@@ -42,7 +46,7 @@ SIGNAL_RETURN_CODE = (
 """Unwinders and debuggers recognise a signal frame by these very bytes."""
 
 _USER_CODE_64 = 0x33
-_RESTART_UNLESS_HANDLED = 514
+_RESTARTS = _, _, _RESTART_UNLESS_HANDLED, _RESTART_WHAT_IS_LEFT = 512, 513, 514, 516
 _GENERAL = ["rax", "rcx", "rdx", "rbx", "sp", "fp", "rsi", "rdi", *(f"r{n}" for n in range(8, 16))]
 _ARGUMENTS = ["rdi", "rsi", "rdx", "r10", "r8", "r9"]
 _LAYOUT = (
@@ -88,9 +92,22 @@ class Registers(ctypes.Structure):
         for name, value in zip(_ARGUMENTS, arguments, strict=False):
             setattr(self, name, value)
 
-    def restart_interrupted_call(self) -> bool:
-        """Have a call that our stop broke off, such as `epoll_wait`, resume unless a signal handler runs."""
-        if self.system_call in (-1, SystemCall.CLOSE) or self.rax != -errno.EINTR:
-            return False
-        self.rax = -_RESTART_UNLESS_HANDLED
-        return True
+    @property
+    def is_entering_call(self) -> bool:
+        return bool(self.rax == -errno.ENOSYS)
+
+    @property
+    def call_was_broken_off(self) -> bool:
+        return self.system_call not in (-1, SystemCall.CLOSE) and -self.rax in (errno.EINTR, *_RESTARTS)
+
+    def restart_unless_handled(self) -> bool:
+        """Have a call that would fail with EINTR, such as `epoll_wait`, resume unless a handler runs."""
+        would_fail = self.call_was_broken_off and self.rax == -errno.EINTR
+        self.rax = -_RESTART_UNLESS_HANDLED if would_fail else self.rax
+        return bool(would_fail)
+
+    def restart_now(self) -> None:
+        """Do as Linux does for a broken-off call when no signal is waiting."""
+        self.rax = SystemCall.RESTART if self.rax == -_RESTART_WHAT_IS_LEFT else self.system_call
+        self.pc -= len(SYSTEM_CALL_CODE)
+        self.system_call = -1
