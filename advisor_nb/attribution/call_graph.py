@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +14,8 @@ from advisor_nb.recording import Call, Recording, Site
 Chosen = NDArray[np.int64]
 """Indices of samples."""
 
+CALLS_WORTH_IN_SAMPLES = 0.1
+"""How many samples it takes to outweigh the guess that every call does the same work."""
 _GOLDEN_RATIO = 0.6180339887
 
 
@@ -65,19 +68,23 @@ def whole_stacks(recording: Recording, graph: CallGraph) -> Iterator[tuple[list[
     """Each sample's sites, from the innermost.
 
     Where unwinding stopped short, the thread's next witness goes on as far as the counted calls bear it
-    out. Where there is none, samples are dealt out among the callers by their calls.
+    out. Where there is none, samples are dealt out among the callers as others were, or by calls.
     """
     thread = recording.samples.thread
+    sampled: Counter[tuple[int, Site]] = Counter()
     witnessed: dict[tuple[int, int], dict[int, list[Site]]] = defaultdict(dict)
     for sample, witness in sorted(recording.witnesses.items()):
         sites = _extend(recording, graph, witness, trusted=False)
+        sampled.update(_calls_in(sites))
         for depth, (function, _) in enumerate(sites[:-1]):
             witnessed[int(thread[sample]), function][sample] = sites[depth + 1 :]
     pending = []
     for number, chosen in _groups(recording.samples.stack, np.arange(len(thread))):
         if (stack := recording.stacks[number]).sites:
             sites = _extend(recording, graph, stack.sites, trusted=True)
-            if stack.complete and sites[-1][0] not in graph.forked:
+            sampled.update(dict.fromkeys(_calls_in(sites), len(chosen)))
+            outermost = sites[-1][0]  # if all its calls were counted, it was reached by a tail call or a fork
+            if stack.complete and (graph.unexplained(outermost) or not graph.callers[outermost]):
                 yield sites, chosen
             else:
                 pending += [(sites, part) for _, part in _groups(thread[chosen], chosen)]
@@ -90,12 +97,19 @@ def whole_stacks(recording: Recording, graph: CallGraph) -> Iterator[tuple[list[
             following = np.array(samples).take(np.searchsorted(samples, chosen), mode="clip")
             pending += [([*sites, *seen[sample]], part) for sample, part in _groups(following, chosen)]
         elif calls:
-            bounds = np.cumsum([call.count for call in calls])
+            all_calls = sum(call.count for call in calls)
+            bounds = np.cumsum(
+                [sampled[outermost, c.site] + CALLS_WORTH_IN_SAMPLES * c.count / all_calls for c in calls]
+            )
             # Multiples of the golden ratio spread evenly over the callers and over time.
             picks = bounds.searchsorted((chosen + len(sites) / 7) * _GOLDEN_RATIO % 1 * bounds[-1], "right")
             pending += [([*sites, calls[pick].site], part) for pick, part in _groups(picks, chosen)]
         else:
             yield sites, chosen
+
+
+def _calls_in(sites: list[Site]) -> list[tuple[int, Site]]:
+    return [(callee, site) for (callee, _), site in pairwise(sites)]
 
 
 def _groups(keys: NDArray[np.int64], chosen: Chosen) -> Iterator[tuple[int, Chosen]]:

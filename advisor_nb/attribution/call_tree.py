@@ -13,7 +13,7 @@ from collections import defaultdict
 import numpy as np
 from numpy.typing import NDArray
 
-from advisor_nb.attribution.call_graph import CallGraph, whole_stacks
+from advisor_nb.attribution.call_graph import CALLS_WORTH_IN_SAMPLES, CallGraph, whole_stacks
 from advisor_nb.attribution.regions import Path, Regions
 from advisor_nb.binary.loops import postorder
 from advisor_nb.recording import Recording, Site
@@ -22,8 +22,6 @@ ROOT = -1
 Shares = dict[int, float]
 """By the node that a function is called from."""
 
-_CALLS_WORTH_IN_SAMPLES = 0.5
-"""How many samples it takes to outweigh the guess that every call does the same work."""
 _MOST_PATHS = 8
 _MINOR_SHARE = 1e-4
 
@@ -97,7 +95,7 @@ class CallTree:
             self.entries[number], self.work[number] = defaultdict(float), defaultdict(float)
             for site, (count, nodes) in routes.items():
                 by_calls = count / (calls or 1)
-                weight = by_calls * _CALLS_WORTH_IN_SAMPLES + (
+                weight = by_calls * CALLS_WORTH_IN_SAMPLES + (
                     0.0 if same_each_call else within.get(site, 0.0)
                 )
                 for node, share in nodes.items():

@@ -93,7 +93,8 @@ class MachineLoop:
     def _scalar_sizes(self) -> dict[Chain, int]:
         """The element size at each position, where a scalar version of the loop shows it."""
         sizes: dict[Chain, int] = {}
-        for index in self.source.members:
+        is_untyped = not any(_element_bytes(self.code.costs[index]) for index in self.own)
+        for index in self.source.members if is_untyped else ():
             cost, chain = self.code.costs[index], self.nest.chains[index]
             if (
                 cost.vector_isa == "scalar"
@@ -210,12 +211,29 @@ class MachineLoop:
         per_pass = self._likely_iterations_per_pass()
         if per_pass is None or per_pass < self._repeated_tests:
             return None
+        if (
+            not self.children
+            and self.advance > per_pass
+            and (not self.firm_copies or self._has_stray_arithmetic)
+        ):
+            return None
         if self.children or per_pass >= self.vector_length:
             return per_pass
         # Vector instructions within one iteration are plausible only beside arithmetic that is there once.
         plain = ("load", "store", "integer")
         is_shown = any(n == per_pass and not kind.startswith(plain) for (_, kind), n in self.copies.items())
         return per_pass if is_shown or (math.isnan(self.vector_length) and per_pass > 1) else None
+
+    @property
+    def _has_stray_arithmetic(self) -> bool:
+        """Whether some copies may be missed, as the compiler gave them another statement's position."""
+        positions = (
+            self.source.position_of(self.nest.chains[i]) for i in self.own if self.code.costs[i].flop
+        )
+        statement = self.source.statement
+        return any(
+            position is None or (statement and not statement.holds(position)) for position in positions
+        )
 
     @property
     def _repeated_tests(self) -> int:
@@ -279,11 +297,19 @@ class MachineLoop:
 
     @cached_property
     def contents(self) -> frozenset[object]:
-        """Which statements of the body it has."""
-        stores = {
-            chain[len(self.source.calls)].line for chain, kind in self.copies if kind in ("store", "call")
+        """Which statements of the body it has, at any depth."""
+        chains = {
+            self.nest.chains[i] for i in self.nest.instructions(self.loop.blocks) if has_effect(self.nest, i)
         }
-        return frozenset(stores | {self.nest.of_machine_loop[child] for child in self.children})
+        lines = {position[0] for chain in chains if (position := self.source.position_of(chain))} - {0}
+        return frozenset(lines | {self.nest.of_machine_loop[child] for child in self.children})
+
+    @cached_property
+    def is_all_masked(self) -> bool:
+        """Whether a mask governs every array access, so that it marks the iterations and not a condition."""
+        costs, masked = self.code.costs, self.code.counts.full_lanes
+        accesses = [i for i in self.own if costs[i].vector_bytes and self._elements(i)[0] and self._moves(i)]
+        return bool(accesses) and all(index in masked for index in accesses)
 
 
 def _element_bytes(cost: Cost) -> int | None:

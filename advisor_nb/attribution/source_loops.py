@@ -136,6 +136,8 @@ class LoopNest:
         """A cycle that nothing went round, and that no source shows as a loop, may be an accident."""
         if loop.statement:
             return any(self.passes(version) for version in loop.versions)
+        if loop.place is None and any(self.chains) and any(map(self._has_children, loop.versions)):
+            return False
         cycles = [self.code.loops[version] for version in loop.versions]
         return any(
             self.code.edges[block].get(cycle.header) for cycle in cycles for block in cycle.blocks

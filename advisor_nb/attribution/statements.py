@@ -21,7 +21,7 @@ _C_NOISE = re.compile(
     re.S | re.M,
 )
 _C_TOKEN = re.compile(r"\b(?:for|while|do|if|else|switch)\b|[(){};]")
-_C_DIRECTIVE = re.compile(r"\s*#\s*pragma\b")
+_C_DIRECTIVE = re.compile(r"\s*#\s*pragma\s+(omp|acc)\b")
 _C_STORE = re.compile(r"(?:\]|->\w+|\*\s*\w+\+*)[\w.\s]*(?:[-+*/|&^]|<<|>>)?=(?!=)")
 _C_ACCESSOR = re.compile(r"\breturn\s+[*&]?[\w.>:-]+(\s*\[[^\]]*\])*\s*;")
 _FORTRAN_DO = re.compile(r"\s*(?:\d+\s+)?(?:\w+\s*:\s*)?do\b\s*(\d*)\s*,?\s*(?!=)(.*)", re.IGNORECASE)
@@ -192,6 +192,8 @@ def _fortran_loops(lines: list[str], path: str) -> list[Statement]:
 
 
 def _fortran_step(control: str) -> int | None:
+    if re.fullmatch(r"concurrent\s*\([^:,]*:[^:,]*\)\s*", control, re.IGNORECASE):
+        return 1
     while (flat := re.sub(r"\([^()]*\)", "", control)) != control:
         control = flat
     parts = control.split(",")

@@ -79,6 +79,8 @@ class _SourceTrips:
             self.loop
         ):
             return True  # the cycles of one `goto` loop, perhaps
+        if self._is_unwritten(self.loop) and any(loop.statement for loop in inner):
+            return True  # an outer loop that we could not place
         if any(_are_swapped(self.loop, loop) for loop in inner) or _are_swapped(self.loop.parent, self.loop):
             return True
         if any(
@@ -182,7 +184,8 @@ class _SourceTrips:
                 )
                 if works and self.executions[index] and nest.chains[index] in repeated:
                     return math.nan
-        return math.nan if count and main.children else count
+        is_unanchored = main.iterations_per_pass == 1 and not self._per_iteration.keys() & {"store", "call"}
+        return math.nan if count and (main.children or is_unanchored) else count
 
     @cached_property
     def _part_sizes(self) -> set[float]:
@@ -226,9 +229,9 @@ class _SourceTrips:
             count: float = version.bodies * version.iterations_per_pass
             if self._per_iteration and version.contents == self.main.contents:
                 by_work = self._iterations_in(self._work(version.own, weighted=True))
-                if any(index in self.code.counts.full_lanes for index in version.own):
-                    count = by_work if version is not self.main else count
-                elif by_work != count:
+                if version.is_all_masked:
+                    count = by_work
+                elif by_work != count and self.code.counts.full_lanes.keys().isdisjoint(version.own):
                     return math.nan
             if version.advance != 1 and not version.firm_copies and self._repeats_a_child(version):
                 return math.nan
@@ -298,7 +301,10 @@ class _SourceTrips:
 
     def _entries(self) -> float:
         if len(self.ran) == 1 and not self._loose_iterations:
-            return self._flow_into(self.inside)
+            nests = (self.all[n].loop.blocks for n in self.loop.versions)
+            return self._flow_into(
+                max((blocks for blocks in nests if blocks >= self.main.loop.blocks), key=len)
+            )
         if parent := self.loop.parent:  # where its first iterations were peeled, ours are fully unrolled
             around = {block for number in parent.versions for block in self.code.loops[number].blocks}
             if self._strays(self.loop, around | self.inside):
