@@ -148,6 +148,8 @@ class _SourceTrips:
         main, costs = self.main, self.code.costs
         working = [i for i in main.own if costs[i].flop or costs[i].load_bytes or costs[i].store_bytes]
         unsteady = {self._line(index) for index in working if self.executions[index] != main.bodies}
+        if not main.is_all_masked:
+            unsteady |= {self._line(index) for index in working if index in self.code.counts.full_lanes}
         return {self._line(index) for index in working} - unsteady - {None, 0}
 
     @cached_property
