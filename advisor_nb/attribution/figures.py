@@ -73,10 +73,12 @@ def count_figures(recording: Recording, regions: Regions) -> Figures:
             code.function.addresses,
             code.counts.executions.tolist(),
         )
+        seen: dict[tuple[int, int], int] = {}
         for index in np.flatnonzero(code.counts.executions).tolist():
             path = paths[index]
-            line = line_of(recording, regions, number, addresses[index], path[-1]) if record.places else 0
-            group = groups.setdefault((number, path, line), len(groups))
+            if (group := seen.get(key := (id(path), id(record.places.get(addresses[index]))))) is None:
+                line = line_of(recording, regions, number, addresses[index], path[-1])
+                group = seen[key] = groups.setdefault((number, path, line), len(groups))
             cost = costs.setdefault(code.costs[index], len(costs))
             rows.append((group, cost, ran[index], code.counts.full_lanes.get(index, ran[index])))
         figures.blocks += [

@@ -12,7 +12,7 @@ from functools import cache, cached_property
 
 from advisor_nb.attribution.source_loops import LoopNest
 from advisor_nb.attribution.vectors import vector_width
-from advisor_nb.binary.code import Chain, Cost, Exit
+from advisor_nb.binary.code import Chain, Cost
 from advisor_nb.binary.loops import postorder
 
 _ELEMENT_BYTES = {"half": 2, "single": 4, "double": 8}
@@ -70,7 +70,7 @@ class MachineLoop:
             (cost.store_bytes and not has_registers) if cost.on_stack else cost.load_bytes or cost.store_bytes
         )
         return bool(
-            cost.flop or in_memory or is_call(self.nest, index) or (cost.intop and cost.operation != "lea")
+            cost.flop or in_memory or index in self.nest.calls or (cost.intop and cost.operation != "lea")
         )
 
     @cached_property
@@ -127,7 +127,7 @@ class MachineLoop:
         """How many lanes or copies one pass has of each operation that an iteration does once."""
         copies: dict[tuple[Chain, str], Counter[int]] = defaultdict(Counter)
         is_in_body = cache(self._is_in_body)
-        for index in self.own:
+        for index in self.own if self.source.place else ():
             chain, cost = self.nest.chains[index], self.code.costs[index]
             if not (cost.flop or cost.intop or cost.load_bytes or cost.store_bytes) or not is_in_body(chain):
                 continue
@@ -136,7 +136,7 @@ class MachineLoop:
                 if cost.lanes == 1 < self.vector_length:  # the steps of an ordered sum get assorted columns
                     chain = (*chain[:-1], chain[-1]._replace(column=0))
                 copies[chain, cost.operation][block] += cost.lanes
-            elif is_call(self.nest, index):
+            elif index in self.nest.calls:
                 copies[chain, "call"][block] += 1
             elif size and element and not cost.on_stack and self._moves(index):
                 copies[chain, "store" if cost.store_bytes else "load"][block] += size // element
@@ -163,8 +163,7 @@ class MachineLoop:
         went_round = any(self.code.edges[block].get(self.loop.header) for block in self.loop.blocks)
         instructions = self.nest.instructions(self.loop.blocks)
         return not went_round and not any(
-            self.code.counts.executions[index]
-            and (self.code.costs[index].flop or has_effect(self.nest, index))
+            self.nest.executions[index] and (self.code.costs[index].flop or index in self.nest.effects)
             for index in instructions
         )
 
@@ -173,8 +172,8 @@ class MachineLoop:
         """Whether it runs stores or calls of a statement outside its own, so that its passes are of both."""
         statement = self.source.statement
         return statement is not None and any(
-            self.code.counts.executions[index]
-            and has_effect(self.nest, index)
+            self.nest.executions[index]
+            and index in self.nest.effects
             and (position := self.source.position_of(self.nest.chains[index]))
             and position[0]
             and not statement.holds(position)
@@ -243,7 +242,7 @@ class MachineLoop:
             self.nest.chains[blocks[block].last]
             for block in self.nest.own_blocks[self.number]
             if not self.loop.blocks.issuperset(edges[block])
-            and self.code.counts.executions[blocks[block].last] == self.passes
+            and self.nest.executions[blocks[block].last] == self.passes
         )
         return max((n for chain, n in tests.items() if self.source.is_control(chain)), default=1)
 
@@ -299,7 +298,7 @@ class MachineLoop:
     def contents(self) -> frozenset[object]:
         """Which statements of the body it has, at any depth."""
         chains = {
-            self.nest.chains[i] for i in self.nest.instructions(self.loop.blocks) if has_effect(self.nest, i)
+            self.nest.chains[i] for i in self.nest.instructions(self.loop.blocks) if i in self.nest.effects
         }
         lines = {position[0] for chain in chains if (position := self.source.position_of(chain))} - {0}
         return frozenset(lines | {self.nest.of_machine_loop[child] for child in self.children})
@@ -316,13 +315,3 @@ def _element_bytes(cost: Cost) -> int | None:
     if cost.flop:
         return _ELEMENT_BYTES.get(cost.precision)
     return cost.vector_bytes // cost.lanes if cost.lanes > 1 and cost.operation != "logic" else None
-
-
-def is_call(nest: LoopNest, index: int) -> bool:
-    block = nest.code.function.blocks[nest.code.function.block_of[index]]
-    return index == block.last and block.exit == Exit.CALL
-
-
-def has_effect(nest: LoopNest, index: int) -> bool:
-    cost = nest.code.costs[index]
-    return bool(cost.store_bytes and not cost.on_stack) or is_call(nest, index)

@@ -53,6 +53,7 @@ class Regions:
         self.tops = [self._add_function(record) for record in recording.functions]
         """For each of the recording's functions, its region."""
         self._paths: dict[tuple[int, Chain, SourceLoop | None], Path] = {}
+        self.path_at = cache(self._path_at)
         self._sizes: dict[int, Counter[Path]] = {}
         self.instruction_paths: list[list[Path]] = []
         """For each counted function, the path of each instruction; empty for those that did not run."""
@@ -151,9 +152,11 @@ class Regions:
             return
         chains = [record.places.get(address, ()) for address in code.function.addresses[:-1]]
         nest = LoopNest(code, chains, self._source)
+        keys = list(zip(map(id, nest.chains), nest.owners, strict=True))
+        examples = {key: chain for key, chain, count in zip(keys, nest.chains, ran, strict=True) if count}
+        paths = {key: self._path(number, chain, key[1]) for key, chain in examples.items()}
         self.instruction_paths[-1] = [
-            self._path(number, chain, loop) if count else ()
-            for chain, loop, count in zip(nest.chains, nest.owners, ran, strict=True)
+            paths[key] if count else () for key, count in zip(keys, ran, strict=True)
         ]
         for loop, trips in count_trips(nest).items():
             path = self._path(number, (*loop.calls, loop.place) if loop.place else (), loop)
@@ -179,7 +182,7 @@ class Regions:
             path = path[:-1]
         return path[-1]
 
-    def path_at(self, site: Site) -> Path:
+    def _path_at(self, site: Site) -> Path:
         number, address = site
         record = self._recording.functions[number]
         if record.code:

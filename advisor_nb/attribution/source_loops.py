@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, cached_property
 
 from advisor_nb.attribution.statements import Position, SourceFile, Statement
 from advisor_nb.binary.code import Chain, Exit, Loop, Place
@@ -49,7 +49,7 @@ class SourceLoop:
 
     @property
     def ancestry(self) -> list[SourceLoop]:
-        return [*(self.parent.ancestry if self.parent else ()), self]
+        return [*self.parent.ancestry, self] if self.parent else [self]
 
     def position_of(self, chain: Chain) -> Position | None:
         """Where an instruction stands in this loop's function, if it is in this very instance."""
@@ -101,6 +101,7 @@ class LoopNest:
     def __init__(self, code: CountedCode, chains: list[Chain], sources: Sources) -> None:
         self.code = code = _split_shared_headers(code, chains, sources)
         self.chains, self.sources = chains, sources
+        self.executions: list[int] = code.counts.executions.tolist()
         self.innermost: dict[int, int] = {}
         """For each block in a machine loop, the innermost."""
         for number, loop in enumerate(code.loops):
@@ -112,13 +113,25 @@ class LoopNest:
         self._held = cache(self._holders)
         self._identify()
         with_loops = {loop.calls for loop in self.of_machine_loop}
-        trimmed = {chain: without_glue(chain, sources, with_loops) for chain in set(chains)}
-        self.chains = [trimmed[chain] for chain in chains]
+        distinct = {id(chain): chain for chain in chains}
+        trimmed = {key: without_glue(chain, sources, with_loops) for key, chain in distinct.items()}
+        self.chains = [trimmed[id(chain)] for chain in chains]
         self.loops = [loop for loop in dict.fromkeys(self.of_machine_loop) if self._ran(loop)]
         for inner in self.of_machine_loop:
             while inner.parent and inner.parent not in self.loops:
                 inner.parent = inner.parent.parent
         self.owners = self._assign()
+
+    @cached_property
+    def calls(self) -> set[int]:
+        return {block.last for block in self.code.function.blocks if block.exit == Exit.CALL}
+
+    @cached_property
+    def effects(self) -> set[int]:
+        """The calls, and the stores outside the stack frame."""
+        return self.calls | {
+            i for i, cost in enumerate(self.code.costs) if cost.store_bytes and not cost.on_stack
+        }
 
     def instructions(self, blocks: Iterable[int]) -> list[int]:
         all_blocks = self.code.function.blocks
@@ -130,7 +143,7 @@ class LoopNest:
             self.code.loops[self.innermost[header]].blocks if self.innermost[header] != machine_loop else ()
         )
         repeats = sum(self.code.edges[block].get(header, 0) for block in inner)
-        return int(self.code.counts.executions[self.code.function.blocks[header].first]) - repeats
+        return self.executions[self.code.function.blocks[header].first] - repeats
 
     def _ran(self, loop: SourceLoop) -> bool:
         """A cycle that nothing went round, and that no source shows as a loop, may be an accident."""

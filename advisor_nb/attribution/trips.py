@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
-from advisor_nb.attribution.machine_loop import MachineLoop, has_effect, is_call
+from advisor_nb.attribution.machine_loop import MachineLoop
 from advisor_nb.attribution.source_loops import LoopNest, SourceLoop
 from advisor_nb.binary.loops import postorder, reverse
 
@@ -44,7 +44,7 @@ def count_trips(nest: LoopNest) -> dict[SourceLoop, Trips]:
 class _SourceTrips:
     def __init__(self, nest: LoopNest, loop: SourceLoop, machine_loops: list[MachineLoop]) -> None:
         self.nest, self.code, self.loop, self.all = nest, nest.code, loop, machine_loops
-        self.executions = nest.code.counts.executions
+        self.executions = nest.executions
         versions = [machine_loops[number] for number in loop.versions]
         # Around an OpenMP loop there is one that fetches its chunks, with the same source line.
         self.versions = [v for v in versions if not any(child in loop.versions for child in v.children)]
@@ -111,8 +111,8 @@ class _SourceTrips:
         """Whether some of a loop's stores or calls ran outside these blocks."""
         block_of = self.code.function.block_of
         return any(
-            block_of[i] not in blocks and self.executions[i] and has_effect(self.nest, i)
-            for i in loop.members
+            block_of[i] not in blocks and self.executions[i]
+            for i in self.nest.effects.intersection(loop.members)
         )
 
     def _is_jammed(self, version: MachineLoop) -> bool:
@@ -125,13 +125,13 @@ class _SourceTrips:
     def _work(self, indices: Iterable[int], weighted: bool) -> Counter[str]:
         """Amounts of the kinds of work that every iteration does alike, on the lines where it does."""
         work: Counter[str] = Counter()
-        for index in indices:
-            if self._line(index) in self._steady_lines:
-                cost = self.code.costs[index]
-                times = self.code.counts.full_lanes.get(index, int(self.executions[index])) if weighted else 1
+        for index in indices if self._steady_lines else ():
+            cost = self.code.costs[index]
+            if (cost.flop or cost.load_bytes or cost.store_bytes) and self._line(index) in self._steady_lines:
+                times = self.code.counts.full_lanes.get(index, self.executions[index]) if weighted else 1
                 for kind in _WORK_OF.get(cost.operation, (cost.operation,)) if cost.flop else ():
                     work[kind] += cost.lanes * times  # type: ignore[assignment]
-                if is_call(self.nest, index):
+                if index in self.nest.calls:
                     work["call"] += times  # type: ignore[assignment]
                 elif not cost.on_stack:
                     work["store"] += cost.store_bytes * times  # type: ignore[assignment]
@@ -145,6 +145,8 @@ class _SourceTrips:
     @cached_property
     def _steady_lines(self) -> set[int | None]:
         """The lines that run in every pass of the main version."""
+        if self.loop.place is None:
+            return set()
         main, costs = self.main, self.code.costs
         working = [i for i in main.own if costs[i].flop or costs[i].load_bytes or costs[i].store_bytes]
         unsteady = {self._line(index) for index in working if self.executions[index] != main.bodies}
@@ -181,7 +183,7 @@ class _SourceTrips:
             repeated = {chain for chain, kind in main.copies if kind in ("store", "call") or not once}
             for index in self.loose:
                 cost = self.code.costs[index]
-                works = has_effect(self.nest, index) or (
+                works = index in self.nest.effects or (
                     not once and (cost.flop or (cost.load_bytes and not cost.on_stack))
                 )
                 if works and self.executions[index] and nest.chains[index] in repeated:
@@ -272,13 +274,12 @@ class _SourceTrips:
     def _within_one_entry(self) -> list[list[int]]:
         """The edges, less those round any outer loop and those out of other statements' stores and calls."""
         nest, block_of = self.nest, self.code.function.block_of
-        ours = {block_of[index] for index in self.loose if has_effect(self.nest, index)} | self.inside
+        ours = {block_of[index] for index in self.loose if index in self.nest.effects} | self.inside
         others = {
             block_of[index]
-            for index, owner in enumerate(nest.owners)
+            for index in nest.effects
             if block_of[index] not in ours
-            and has_effect(self.nest, index)
-            and not (owner and self.loop in owner.ancestry)
+            and not ((owner := nest.owners[index]) and self.loop in owner.ancestry)
         }
         outer = {
             loop.header

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from advisor_nb.binary import isa
-from advisor_nb.binary.code import Cost, UncountableError
+from advisor_nb.binary.code import Cost, Loop, Strides, UncountableError
 from advisor_nb.binary.dwarf.frames import Frames
 from advisor_nb.binary.dwarf.lines import Lines
 from advisor_nb.binary.elf import PT_LOAD, ElfFile, NotElfError
@@ -46,6 +46,7 @@ class Binary:
         self.frames = Frames(self.elf, isa.FRAME_POINTER)
         self.starts, self.ends, self._limits = self._bounds()
         self._plans: dict[int, Plan | UncountableError] = {}
+        self._strides: dict[tuple[int, frozenset[int]], Strides] = {}
         self._costs: dict[int, list[Cost]] = {}
 
     def _bounds(self) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.int64]]:
@@ -197,6 +198,11 @@ class Binary:
             (rule := self.frames.rule(address)).base == register and rule.offset == offset + 8
             for address, register, offset in isa.frame_accesses(decoded)
         )
+
+    def strides(self, number: int, loop: Loop) -> Strides:
+        if (number, loop.blocks) not in self._strides:
+            self._strides[number, loop.blocks] = isa.find_strides(self.plan(number).decoded, loop)
+        return self._strides[number, loop.blocks]
 
     def costs(self, number: int, wanted: Iterable[int] | None = None) -> list[Cost]:
         """For each instruction. Those not `wanted` may be left at nothing."""

@@ -35,6 +35,8 @@ def prepare(collection: Collection) -> Iterator[bool]:
                     done.add((binary, number))
                     binary.costs(number)
                     _name(binary, number)
+                    for loop in find_loops(binary.plan(number).decoded.function.successors):
+                        binary.strides(number, loop)
                     if binary.lines:
                         for address in binary.plan(number).decoded.function.addresses[:-1]:
                             binary.lines.at(address)
@@ -111,7 +113,7 @@ def _code(binary: Binary, number: int, counts: Counts) -> CountedCode:
     loops = find_loops(edges) if cyclic else []
     ran = counts.executions.tolist()
     strides = [
-        isa.find_strides(decoded, loop) if has_lines or ran[function.blocks[loop.header].first] else None
+        binary.strides(number, loop) if has_lines or ran[function.blocks[loop.header].first] else None
         for loop in loops
     ]
     costs = binary.costs(number, None if has_lines else counts.executions.nonzero()[0].tolist())

@@ -21,6 +21,8 @@ _SHIFTS = {
     for name in ["SHL", "SAL", "SHR", "SAR", "ROL", "ROR", "RCL", "RCR", "SHLD", "SHRD"]
 }
 _IMMEDIATES = {OpKind.IMMEDIATE8TO64, OpKind.IMMEDIATE32TO64, OpKind.IMMEDIATE8TO32, OpKind.IMMEDIATE32}
+_NUMBERS: Enumerated = range(256)
+_FULL = {number: RegisterExt.full_register(number) for number in _NUMBERS if RegisterExt.is_gpr(number)}
 _ARGUMENTS = (Register.RDI, Register.RSI, Register.RDX)
 _LARGEST_STEP = {64: 1 << 20, 32: 256}
 """Small enough that the sum of steps cannot wrap around unnoticed."""
@@ -67,15 +69,24 @@ def _always_writes(instruction: Instruction) -> bool:
     return not instruction.is_string_instruction
 
 
+def _written(decoded: Decoded, index: int) -> list[Enumerated]:
+    """The general registers that an instruction changes, in their 64-bit forms."""
+    if (found := decoded.written.get(index)) is None:
+        used = INFO.info(decoded.instructions[index]).used_registers()
+        found = decoded.written[index] = [
+            _FULL[u.register] for u in used if u.access in WRITES and u.register in _FULL
+        ]
+    return found
+
+
 def _inductions(decoded: Decoded, loop: Loop) -> tuple[list[Induction], dict[Enumerated, list[int]]]:
     """The loop's induction registers, and the instructions that write each register."""
     function = decoded.function
     writes: dict[Enumerated, list[int]] = defaultdict(list)
     for number in sorted(loop.blocks):
         for index in range(function.blocks[number].first, function.blocks[number].last + 1):
-            for used in INFO.info(decoded.instructions[index]).used_registers():
-                if used.access in WRITES and RegisterExt.is_gpr(used.register):
-                    writes[RegisterExt.full_register(used.register)].append(index)
+            for register in _written(decoded, index):
+                writes[register].append(index)
     found = []
     for register, indices in writes.items():
         steps = [_step(decoded.instructions[index]) for index in indices]
@@ -122,9 +133,9 @@ def find_strides(decoded: Decoded, loop: Loop) -> Strides:
 def ends_as_zero(decoded: Decoded, block_number: int, register: Enumerated) -> bool:
     """Whether the block clears the register, and then leaves it alone."""
     block = decoded.function.blocks[block_number]
-    for instruction in reversed(decoded.instructions[block.first : block.last + 1]):
-        used = INFO.info(instruction).used_registers()
-        if any(u.access in WRITES and RegisterExt.full_register(u.register) == register for u in used):
+    for index in range(block.last, block.first - 1, -1):
+        if register in _written(decoded, index):
+            instruction = decoded.instructions[index]
             same = instruction.op0_register == instruction.op1_register
             return (
                 instruction.mnemonic == Mnemonic.XOR

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from itertools import pairwise
 from operator import attrgetter
@@ -54,6 +54,8 @@ class Decoded:
     """The instructions whose cost depends on a mask or a repeat count."""
     hand_written: bool
     """It may pass values in the flags, which compiled code never does."""
+    written: dict[int, list[Enumerated]] = field(default_factory=dict)
+    """The registers that instructions change, as far as anyone has asked."""
 
     @cached_property
     def has_frame_pointer(self) -> bool:
