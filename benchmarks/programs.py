@@ -35,11 +35,10 @@ def rounds(command, count, result):
 
 
 def kernel_row(program, kernel, seconds, count, result):
-    repeats = 1
-    while (taken := float(timed([program, kernel, str(repeats)])[1])) < 0.2:
-        repeats *= 4
-    threads = taken / max(timed([program, kernel, str(repeats)])[0] - timed([program, kernel, "0"])[0], 1e-3)
-    command = [program, kernel, str(round(repeats * seconds / taken * max(round(threads), 1)))]
+    repeats, set_up_s = 1, timed([program, kernel, "0"])[0]
+    while (taken_s := timed([program, kernel, str(repeats)])[0] - set_up_s) < 1:
+        repeats *= 3
+    command = [program, kernel, str(round(repeats * seconds / taken_s))]
     rows = []
     for (plain_s, own_s), (profiled_s, _) in rounds(command, count, result):
         regions = advisor_nb.load(result).advisor.table("regions")

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import accumulate, pairwise
+from operator import itemgetter
 
 import numpy as np
 from numpy.typing import NDArray
@@ -70,54 +72,50 @@ def whole_stacks(recording: Recording, graph: CallGraph) -> Iterator[tuple[list[
     Where unwinding stopped short, the thread's next witness goes on as far as the counted calls bear it
     out. Where there is none, samples are dealt out among the callers as others were, or by calls.
     """
-    thread = recording.samples.thread
+    threads = recording.samples.thread.tolist()
     sampled: Counter[tuple[int, Site]] = Counter()
-    witnessed: dict[tuple[int, int], dict[int, list[Site]]] = defaultdict(dict)
+    witnessed: dict[tuple[int, int], list[tuple[int, list[Site]]]] = defaultdict(list)
     for sample, witness in sorted(recording.witnesses.items()):
         sites = _extend(recording, graph, witness, trusted=False)
         sampled.update(_calls_in(sites))
         for depth, (function, _) in enumerate(sites[:-1]):
-            witnessed[int(thread[sample]), function][sample] = sites[depth + 1 :]
+            witnessed[threads[sample], function].append((sample, sites[depth + 1 :]))
+    by_stack: dict[int, list[int]] = defaultdict(list)
+    for sample, number in enumerate(recording.samples.stack.tolist()):
+        by_stack[number].append(sample)
     pending = []
-    for number, chosen in _groups(recording.samples.stack, np.arange(len(thread))):
+    for number, chosen in by_stack.items():
         if (stack := recording.stacks[number]).sites:
             sites = _extend(recording, graph, stack.sites, trusted=True)
             sampled.update(dict.fromkeys(_calls_in(sites), len(chosen)))
             outermost = sites[-1][0]  # if all its calls were counted, it was reached by a tail call or a fork
             if stack.complete and (graph.unexplained(outermost) or not graph.callers[outermost]):
-                yield sites, chosen
+                yield sites, np.array(chosen)
             else:
-                pending += [(sites, part) for _, part in _groups(thread[chosen], chosen)]
+                pending.append((sites, chosen))
+
     while pending:
         sites, chosen = pending.pop()
         outermost, on_path = sites[-1][0], {function for function, _ in sites}
         calls = [call for call in graph.callers[outermost] if call.site[0] not in on_path]
-        seen = witnessed.get((int(thread[chosen[0]]), outermost), {})
-        if samples := [sample for sample, rest in seen.items() if rest[-1][0] not in on_path]:
-            following = np.array(samples).take(np.searchsorted(samples, chosen), mode="clip")
-            pending += [([*sites, *seen[sample]], part) for sample, part in _groups(following, chosen)]
-        elif calls:
-            all_calls = sum(call.count for call in calls)
-            bounds = np.cumsum(
-                [sampled[outermost, c.site] + CALLS_WORTH_IN_SAMPLES * c.count / all_calls for c in calls]
-            )
-            # Multiples of the golden ratio spread evenly over the callers and over time.
-            picks = bounds.searchsorted((chosen + len(sites) / 7) * _GOLDEN_RATIO % 1 * bounds[-1], "right")
-            pending += [([*sites, calls[pick].site], part) for pick, part in _groups(picks, chosen)]
-        else:
-            yield sites, chosen
+        all_calls = sum(call.count for call in calls) / CALLS_WORTH_IN_SAMPLES
+        bounds = list(accumulate(sampled[outermost, call.site] + call.count / all_calls for call in calls))
+        ways: dict[tuple[Site, ...], list[int]] = defaultdict(list)
+        for sample in chosen:
+            seen = witnessed.get((threads[sample], outermost), [])
+            rest = seen[min(bisect_left(seen, sample, key=itemgetter(0)), len(seen) - 1)][1] if seen else []
+            if not rest or rest[-1][0] in on_path:
+                # Multiples of the golden ratio spread evenly over the callers and over time.
+                lot = (sample + len(sites) / 7) * _GOLDEN_RATIO % 1
+                rest = [calls[bisect_left(bounds, lot * bounds[-1])].site] if calls else []
+            ways[tuple(rest)].append(sample)
+        if ended := ways.pop((), None):
+            yield sites, np.array(ended)
+        pending += [([*sites, *way], part) for way, part in ways.items()]
 
 
 def _calls_in(sites: list[Site]) -> list[tuple[int, Site]]:
     return [(callee, site) for (callee, _), site in pairwise(sites)]
-
-
-def _groups(keys: NDArray[np.int64], chosen: Chosen) -> Iterator[tuple[int, Chosen]]:
-    if len(keys) and keys.min() == keys.max():
-        return iter([(int(keys[0]), chosen)])
-    order = np.argsort(keys, kind="stable")
-    values, starts = np.unique(keys[order], return_index=True)
-    return zip(values.tolist(), np.split(chosen[order], starts[1:]), strict=False)
 
 
 def _extend(recording: Recording, graph: CallGraph, unwound: tuple[Site, ...], trusted: bool) -> list[Site]:
