@@ -9,7 +9,6 @@ dependencies:
   - h5py>=3.10
   - ipykernel
   - ipython>=8.12
-  - llvmlite>=0.44
   - matplotlib-base>=3.8
   - nbformat
   - numpy>=1.26

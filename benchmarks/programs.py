@@ -3,11 +3,10 @@
     python benchmarks/programs.py                 the kernels of kernels.c
     python benchmarks/programs.py -- ./app args   any program, whose output is compared too
 
-Plain and profiled runs alternate, and each figure is the median of the rounds' ratios.
+Plain and profiled runs alternate, and each side keeps its best, since other load only adds time.
 """
 
 import argparse
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -35,17 +34,19 @@ def rounds(command, count, result):
 
 
 def kernel_row(program, kernel, seconds, count, result):
-    repeats, set_up_s = 1, timed([program, kernel, "0"])[0]
-    while (taken_s := timed([program, kernel, str(repeats)])[0] - set_up_s) < 1:
+    repeats, set_up_s = 1, min(timed([program, kernel, "0"])[0] for _ in range(3))
+    while timed([program, kernel, str(repeats)])[0] - set_up_s < 0.7:
         repeats *= 3
+    taken_s = min(timed([program, kernel, str(repeats)])[0] for _ in range(2)) - set_up_s
     command = [program, kernel, str(round(repeats * seconds / taken_s))]
     rows = []
     for (plain_s, own_s), (profiled_s, _) in rounds(command, count, result):
         regions = advisor_nb.load(result).advisor.table("regions")
         inside = regions[regions.name == kernel].iloc[0]
         hottest = regions.loc[regions.self_time.idxmax()]
-        rows.append((plain_s, profiled_s / plain_s, inside.total_time / float(own_s)))
-    plain_s, overhead, accuracy = map(statistics.median, zip(*rows, strict=True))
+        rows.append((plain_s, profiled_s, float(own_s), inside.total_time))
+    plain_s, profiled_s, true_s, reported_s = map(min, zip(*rows, strict=True))
+    overhead, accuracy = profiled_s / plain_s, reported_s / true_s
     flag = "flagged as perturbed" if hottest.time_perturbed else ""
     print(f"{kernel:12}{plain_s:8.1f} s{overhead:14.2f}x{accuracy:17.2f}x  {flag}", flush=True)
 
@@ -65,8 +66,8 @@ def main():
         result = str(Path(folder, "run.nc"))
         if options.command:
             runs = list(rounds(options.command, options.rounds, result))
-            plain_s = statistics.median(plain[0] for plain, _ in runs)
-            ratio = statistics.median(profiled[0] / plain[0] for plain, profiled in runs)
+            plain_s = min(plain[0] for plain, _ in runs)
+            ratio = min(profiled[0] for _, profiled in runs) / plain_s
             same = all(plain[1] == profiled[1] for plain, profiled in runs)
             print(
                 f"plain {plain_s:.1f} s, whole command {ratio:.2f}x, output {'same' if same else 'DIFFERS'}"
