@@ -117,6 +117,26 @@ def test_code_is_restored():
     assert output.split() == ["True", "[]"]
 
 
+def test_data_mapped_where_a_library_was_is_not_discarded(tmp_path):
+    path = build("events.c", tmp_path, "-O2 -shared -fPIC")
+    output = run_python(f"""
+        import ctypes, mmap, advisor_nb
+        page = ctypes.cast(ctypes.CDLL({path!r}).spin, ctypes.c_void_p).value & -mmap.PAGESIZE
+        start, end = next(
+            span for line in open("/proc/self/maps")
+            if page in range(*(span := [int(part, 16) for part in line.split()[0].split("-")]))
+        )
+        def replace():
+            fixed, size = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | 0x10, ctypes.c_size_t(end - start)
+            ctypes.CDLL(None).mmap(ctypes.c_void_p(start), size, 3, fixed, -1, ctypes.c_size_t(0))
+            ctypes.memset(start, 7, 4)
+        advisor_nb.survey(replace)
+        print(list(ctypes.string_at(start, 4)), flush=True)
+        __import__("os")._exit(0)  # the library's destructor has gone
+    """)
+    assert output.strip() == "[7, 7, 7, 7]"
+
+
 def test_process_and_its_variables_outlive_a_killed_collector():
     output = run_python("""
         import os, random, signal, threading, time

@@ -118,12 +118,14 @@ class Binary:
     def loader_hook(self) -> int | None:
         """The empty function that the dynamic loader calls around each change, if this is the loader."""
         is_loader = self.path.name.startswith("ld-")
-        return self.elf.find_function("_dl_debug_state") if is_loader else None
+        hook = self.elf.find_function("_dl_debug_state") if is_loader else None
+        number = None if hook is None else self.function_at(hook)
+        return hook if number is not None and len(range(*self.extent(number))) >= isa.JUMP_SIZE else None
 
     @cached_property
     def left_alone(self) -> str | None:
         """Why none of its code is counted, if so."""
-        if self.loader_hook is not None:
+        if self.path.name.startswith("ld-"):
             return "it is the dynamic loader"
         if self.is_interpreter:
             return "it is the Python interpreter, which counting would slow down"

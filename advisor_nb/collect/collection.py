@@ -90,6 +90,10 @@ class Collection:
             if process.is_kernel:
                 self.end_ns = started_ns
                 self.on_end()
+                self.sampler.drain()
+                self.tracer.stop(process.threads)
+                # Restoring discards pages, so no range may be listed that the module has left to other data.
+                process.update_modules(ptrace.mappings(thread.tid), self.totals)
             return
         self.tracer.stop(process.threads)
         caller = Caller(thread.tid, partial(self.tracer.system_call, thread))
