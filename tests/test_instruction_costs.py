@@ -68,9 +68,9 @@ def test_costs(tmp_path):
 def test_masked_instruction_gets_a_probe_for_its_lanes(tmp_path, instruction, lanes, reading):
     binary = assemble(tmp_path, [instruction, "cmp eax, eax"])
     plan = binary.plan(0)
-    copy = isa.translate(
+    copy = isa.Translator(
         plan.decoded, plan.reentry, bias=0, address=0, first_slot=0, door=isa.build_door(0), is_interior=bool
-    )
+    ).run()
     counter = copy.lane_counters[0]
     probe = ["push rax", *reading, "popcnt rax,rax", f"add gs:[{8 * counter.slot}],rax", "pop rax"]
     assert counter.lanes == lanes

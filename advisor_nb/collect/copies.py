@@ -74,7 +74,7 @@ class Copies:
         plan = module.binary.plan(number)
         room = _MOST_BYTES_PER_INSTRUCTION * len(plan.decoded.instructions) + _STUB_ROOM
         arena = self.patches.arena(module, room, caller)
-        translation = isa.translate(
+        translation = isa.Translator(
             plan.decoded,
             plan.reentry,
             bias=module.bias,
@@ -82,7 +82,7 @@ class Copies:
             first_slot=self.next_slot,
             door=self.patches.door,
             is_interior=module.binary.is_interior,
-        )
+        ).run()
         self._use_slots(len(translation.slots))
         self.patches.place(arena, translation.code)
         end = translation.address + len(translation.code)

@@ -29,7 +29,7 @@ from advisor_nb.binary.isa.x86.thread import (
     Registers,
     SystemCall,
 )
-from advisor_nb.binary.isa.x86.translate import translate
+from advisor_nb.binary.isa.x86.translate import Translator
 
 __all__ = [
     "ELF_MACHINE",
@@ -45,6 +45,7 @@ __all__ = [
     "Door",
     "Registers",
     "SystemCall",
+    "Translator",
     "build_door",
     "constant_argument",
     "cost_of",
@@ -58,5 +59,4 @@ __all__ = [
     "jumps",
     "linkage_slot",
     "shortcut",
-    "translate",
 ]

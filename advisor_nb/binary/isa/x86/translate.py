@@ -43,20 +43,6 @@ _ADDED_BY_EXIT = {Exit.CALL: 3, Exit.INDIRECT_JUMP: 16}
 _ADDED_BY_MASK = 6
 
 
-def translate(
-    decoded: Decoded,
-    reentry: Reentry,
-    *,
-    bias: int,
-    address: int,
-    first_slot: int,
-    door: Door,
-    is_interior: Callable[[int], bool],
-) -> Translation:
-    """`is_interior` says whether a link address is in the middle of a function, where no jump may land."""
-    return _Translator(decoded, reentry, bias, address, first_slot, door, is_interior).run()
-
-
 @cache
 def _near_form(code: Enumerated) -> Enumerated:
     instruction = Instruction.create_branch(code, 0)
@@ -76,11 +62,14 @@ def _padding(here: int, start: int, end: int) -> int:
     return next(padding for padding in range(_FETCH_BLOCKS[-1]) if spans(here + padding) == wanted)
 
 
-class _Translator:
+class Translator:
+    """`is_interior` says whether a link address is in the middle of a function, where no jump may land."""
+
     def __init__(
         self,
         decoded: Decoded,
         reentry: Reentry,
+        *,
         bias: int,
         address: int,
         first_slot: int,
